@@ -1,0 +1,1 @@
+"""The wire formats. The .proto files are public; this package is private."""

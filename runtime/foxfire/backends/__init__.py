@@ -1,0 +1,17 @@
+"""The backends, by name. Private."""
+
+import importlib
+from collections.abc import Mapping
+
+from foxfire.backends.protocol import Backend
+from foxfire.errors import FoxfireError, Status
+
+BACKENDS = ("cpu", "interpreter")
+
+
+def create_backend(name: str, threads: int, options: Mapping[str, str] | None = None) -> Backend:
+    """Each backend's package is imported only when it is used, and offers `create(threads, options)`."""
+    if name not in BACKENDS:
+        known = ", ".join(BACKENDS)
+        raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"there is no backend {name!r}; the backends are {known}")
+    return importlib.import_module(f"foxfire.backends.{name}").create(threads, options or {})

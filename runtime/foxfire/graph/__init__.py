@@ -1,0 +1,1 @@
+"""Loading, validating, analysing and writing graphs. Private."""

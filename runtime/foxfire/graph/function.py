@@ -1,0 +1,64 @@
+"""A validated graph, and the questions that every layer asks of its nodes and values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from foxfire.dtypes import Array, Value, ValueSpec
+from foxfire.limits import SMALL_TENSOR_ELEMENTS
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A graph whose nodes are sorted and uniquely named. It is not changed once published.
+
+    A constant is a value with `const_value`. `inputs` and `outputs` follow the graph's, and `defaults` holds a
+    value for each input that may be left out.
+    """
+
+    model: ir.Model
+    inputs: tuple[ValueSpec, ...]
+    outputs: tuple[ValueSpec, ...]
+    defaults: Mapping[str, Value] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.model.graph
+
+    def opset(self, node: ir.Node) -> int:
+        """The version of the node's domain that gives it its meaning."""
+        return node.version or self.model.opset_imports.get(node.domain, 1)
+
+
+def small_constant(value: ir.Value | None) -> Array | None:
+    """The contents of a constant that a check without weights also has."""
+    tensor = None if value is None else value.const_value
+    return tensor.numpy() if tensor is not None and tensor.size <= SMALL_TENSOR_ELEMENTS else None
+
+
+def origins(node: ir.Node) -> tuple[str, ...]:
+    """The names of the model's own nodes that this one stands for."""
+    return node.meta.get("origins") or (str(node.name),)
+
+
+def place(node: ir.Node) -> str:
+    """A node as error messages name it."""
+    return f"node {origins(node)[0]!r} ({node.op_type})"
+
+
+def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
+    return {name: each.as_graph() for name, each in node.attributes.items() if each.type == ir.AttributeType.GRAPH}
+
+
+def captures(graph: ir.Graph) -> list[ir.Value]:
+    """The values of enclosing graphs that a subgraph reads, in order of first use."""
+    own = {*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)}
+    used = [*(value for node in graph for value in reads(node)), *graph.outputs]
+    return [value for value in dict.fromkeys(used) if value not in own]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Every value that a node depends on: its inputs, and what its subgraphs capture."""
+    inputs = [value for value in node.inputs if value is not None]
+    return inputs + [value for graph in subgraphs(node).values() for value in captures(graph)]

@@ -1,0 +1,1 @@
+"""Devices, placement and scheduling. Private."""

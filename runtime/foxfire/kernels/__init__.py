@@ -1,0 +1,1 @@
+"""NumPy operators, a module for each family. Private."""

@@ -1,0 +1,1 @@
+"""Backend-neutral rewrites of a Function. Private."""

@@ -1,0 +1,52 @@
+"""The answer of a compatibility check."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from foxfire.errors import Status
+
+
+class Support(StrEnum):
+    NATIVE = "native"
+    EMULATED = "emulated"
+    UNSUPPORTED = "unsupported"
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """How and where one of the model's own nodes will run."""
+
+    name: str
+    op_type: str
+    support: Support
+    device: str | None
+    reason: str = ""
+    domain: str = ""
+    status: Status = Status.SUCCESS
+    partition: int | None = None
+
+
+@dataclass(frozen=True)
+class PartitionReport:
+    """A piece of the model that runs on one device, or on any one of several replicas."""
+
+    devices: tuple[str, ...]
+    memory_bytes: int
+    depends_on: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """`status` is SUCCESS if every node is native, FALLBACK if some are emulated, and otherwise the first fault."""
+
+    status: Status
+    message: str = ""
+    nodes: tuple[NodeReport, ...] = ()
+    partitions: tuple[PartitionReport, ...] = ()
+    memory_bytes: int = 0
+    batchable: bool = False
+    batching_reason: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status in (Status.SUCCESS, Status.FALLBACK)

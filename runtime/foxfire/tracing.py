@@ -1,0 +1,75 @@
+"""The timed spans of one run."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntFlag
+from pathlib import Path
+from typing import Any
+
+
+class TraceLevel(IntFlag):
+    REQUEST = 0x01
+    RUNTIME = 0x02
+    COPY = 0x04
+    OPERATOR = 0x08
+    DEBUG = 0x10
+    STANDARD = 0x0F
+
+
+@dataclass(slots=True)
+class Span:
+    """`start_ns` counts from the Unix epoch. An operator's `args` hold `op_type` and the ONNX `nodes` it covers."""
+
+    name: str
+    level: TraceLevel
+    start_ns: int
+    duration_ns: int
+    thread: int
+    args: dict[str, str]
+
+
+@dataclass
+class Trace:
+    """Keeps the spans that share a bit with `level`."""
+
+    level: TraceLevel = TraceLevel.STANDARD
+    spans: list[Span] = field(default_factory=list)
+    _epoch_ns: int = field(default_factory=lambda: time.time_ns() - time.monotonic_ns(), repr=False, compare=False)
+
+    def add(self, name: str, level: TraceLevel, start_ns: int, end_ns: int, args: dict[str, str]) -> None:
+        """Record a span that this thread timed with `time.monotonic_ns`."""
+        if level in self.level:
+            thread = threading.get_native_id()
+            self.spans.append(Span(name, level, start_ns + self._epoch_ns, end_ns - start_ns, thread, args))
+
+    @contextmanager
+    def span(self, name: str, level: TraceLevel, **args: str) -> Iterator[None]:
+        start_ns = time.monotonic_ns()
+        try:
+            yield
+        finally:
+            self.add(name, level, start_ns, time.monotonic_ns(), args)
+
+    def chrome_events(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": span.name,
+                "cat": str(span.level.name).capitalize(),
+                "ph": "X",
+                "ts": span.start_ns / 1000,
+                "dur": span.duration_ns / 1000,
+                "pid": 0,
+                "tid": span.thread,
+                "args": span.args,
+            }
+            for span in self.spans
+        ]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write Chrome's trace format, which Perfetto opens."""
+        Path(path).write_text(json.dumps({"traceEvents": self.chrome_events()}), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The Foxfire server and command line. Private: use the `foxfire` command."""
