@@ -1,0 +1,55 @@
+"""How a Status appears in gRPC and in HTTP."""
+
+from typing import NoReturn
+
+import grpc
+
+from foxfire.errors import FoxfireError, Status
+from foxfire_proto import STATUS_KEY, STATUS_NAME_KEY
+
+_Code = grpc.StatusCode
+
+# A message travels in a header, percent-encoded at up to three bytes for one, and clients drop headers over 8 KiB.
+_MAX_MESSAGE_BYTES = 2000
+
+_BAD_REQUEST = (_Code.INVALID_ARGUMENT, 400)
+_CODES = {
+    **{status: (_Code.UNIMPLEMENTED, 501) for status in Status if status.name.startswith("UNSUPPORTED_")},
+    Status.SUCCESS: (_Code.OK, 200),
+    Status.FALLBACK: (_Code.OK, 200),
+    Status.INVALID_ID: (_Code.NOT_FOUND, 404),
+    Status.INVALID_BACKEND: (_Code.NOT_FOUND, 404),
+    Status.INVALID_GRAPH: (_Code.NOT_FOUND, 404),
+    Status.INVALID_EVENT: (_Code.NOT_FOUND, 404),
+    Status.INVALID_STATE: (_Code.FAILED_PRECONDITION, 409),
+    Status.NO_SYSTEM_MEMORY: (_Code.RESOURCE_EXHAUSTED, 413),
+    Status.NO_DEVICE_MEMORY: (_Code.RESOURCE_EXHAUSTED, 413),
+    Status.NO_SYSTEM_RESOURCES: (_Code.RESOURCE_EXHAUSTED, 429),
+    # A full queue. Triton answers UNAVAILABLE, and clients' retry policies expect it.
+    Status.NO_DEVICE_RESOURCES: (_Code.UNAVAILABLE, 503),
+    Status.BACKEND_UNAVAILABLE: (_Code.UNAVAILABLE, 503),
+    Status.INTERNAL_ERROR: (_Code.INTERNAL, 500),
+    Status.FATAL_ERROR: (_Code.INTERNAL, 500),
+    Status.DEADLINE_EXCEEDED: (_Code.DEADLINE_EXCEEDED, 504),
+    Status.CANCELLED: (_Code.CANCELLED, 499),
+    Status.PERMISSION_DENIED: (_Code.PERMISSION_DENIED, 403),
+}
+
+
+def grpc_code(status: Status) -> grpc.StatusCode:
+    return _CODES.get(status, _BAD_REQUEST)[0]
+
+
+def http_code(status: Status) -> int:
+    return _CODES.get(status, _BAD_REQUEST)[1]
+
+
+def abort(context: grpc.ServicerContext, error: FoxfireError, code: grpc.StatusCode | None = None) -> NoReturn:
+    """End a call with the error's message, its status in the trailing metadata, and `code` or the one that fits."""
+    text = error.message.encode(errors="backslashreplace")
+    if len(text) > _MAX_MESSAGE_BYTES:
+        # A long name sits in the middle of a message, and the cause at its end.
+        text = text[: _MAX_MESSAGE_BYTES // 2] + b" ... " + text[-_MAX_MESSAGE_BYTES // 2 :]
+    context.set_trailing_metadata(((STATUS_KEY, str(error.status.value)), (STATUS_NAME_KEY, error.status.name)))
+    context.abort(code or grpc_code(error.status), text.decode(errors="ignore"))
+    raise AssertionError("abort() always raises")
