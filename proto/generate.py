@@ -14,7 +14,9 @@ from pathlib import Path
 
 GRPCIO_TOOLS = "1.76.0"  # Bundles protoc for protobuf 6.31.1. Both are the floors in pyproject.toml.
 ROOT = Path(__file__).resolve().parent
-STUB_ENDINGS = ("_pb2.py", "_pb2.pyi", "_pb2_grpc.py")
+STUB_ENDINGS = ("_pb2.py", "_pb2.pyi", "_pb2_grpc.py", ".binpb")
+# Stubs for the package `inference` would clash with tritonclient's in one process, so it becomes a descriptor set.
+OPEN_INFERENCE = Path("foxfire_proto/open_inference.proto")
 
 
 def generator_python() -> Path:
@@ -33,12 +35,21 @@ def stubs_in(folder: Path) -> dict[Path, bytes]:
     return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
+def protoc(*arguments: str | Path) -> None:
+    subprocess.run([generator_python(), "-m", "grpc_tools.protoc", "-I.", *arguments], cwd=ROOT, check=True)
+
+
 def generate() -> dict[Path, bytes]:
-    sources = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.proto"))
-    with tempfile.TemporaryDirectory() as folder:
-        outputs = [f"--{kind}_out={folder}" for kind in ("python", "pyi", "grpc_python")]
-        subprocess.run([generator_python(), "-m", "grpc_tools.protoc", "-I.", *outputs, *sources], cwd=ROOT, check=True)
-        return stubs_in(Path(folder))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / OPEN_INFERENCE.parent).mkdir()
+        for path in sorted(ROOT.rglob("*.proto")):
+            source = path.relative_to(ROOT)
+            if source == OPEN_INFERENCE:
+                protoc("--include_imports", f"--descriptor_set_out={folder / source.with_suffix('.binpb')}", source)
+            elif b"package inference;" not in path.read_bytes():
+                protoc(*(f"--{kind}_out={folder}" for kind in ("python", "pyi", "grpc_python")), source)
+        return stubs_in(folder)
 
 
 def main() -> int:
