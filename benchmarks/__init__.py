@@ -1,0 +1,1 @@
+"""Foxfire beside its peers. Run one with `python -m benchmarks.NAME` from the root of a checkout."""

@@ -1,0 +1,56 @@
+"""The models of the benchmarks and of tests/models, cached outside the checkout.
+
+The cache is $FOXFIRE_MODELS_DIR, or ~/.cache/foxfire/models. It holds NAME/model.onnx and one NAME/CASE.npz for
+each set of inputs. `python -m benchmarks.models` fills it.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from foxfire.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Model:
+    """`cases` are the inputs that are timed, each with its target: ONNX Runtime's time over Foxfire's."""
+
+    name: str
+    group: str
+    cases: dict[str, float]
+    tolerance: float = 1e-4
+
+    @property
+    def file(self) -> Path:
+        """Where the model belongs, whether or not it has been built."""
+        cache = os.environ.get("FOXFIRE_MODELS_DIR") or Path.home() / ".cache/foxfire/models"
+        return Path(cache, self.name, "model.onnx")
+
+    @property
+    def path(self) -> Path:
+        if not self.file.exists():
+            raise FileNotFoundError(f"{self.file} is missing; build it with: python -m benchmarks.models {self.name}")
+        return self.file
+
+    def feed(self, case: str) -> dict[str, Array]:
+        with np.load(self.path.with_name(f"{case}.npz")) as arrays:
+            return dict(arrays)
+
+
+# The least geometric mean of each group. Nothing is tuned on the held-out models, and CI does not build them.
+GROUPS = {"core": 1.15, "families": 1.0, "held-out": 1.0}
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("resnet18", "core", {"b1": 1.4}),
+        Model("resnet50", "core", {"b1": 1.15, "b8": 1.15}),
+        Model("distilbert", "core", {"b1s128": 1.1}),
+        Model("minilm", "core", {"b1s16": 1.0, "b1s128": 1.0, "b8s128": 1.0}),
+        Model("vit", "core", {"b1": 1.0}),
+        # It rounds its activations to 8 bits, so a last-bit difference in a float can move one by a whole step.
+        Model("minilm-int8", "core", {"b1s128": 1.0}, tolerance=0.1),
+    )
+}

@@ -1,0 +1,53 @@
+"""The `foxfire` command. Exit status 0 is success, 1 a refusal or mismatch, and 2 a wrong call.
+
+Each subcommand is the `command` of the module with its name. These modules import the runtime inside
+their functions, so that `--help` answers at once.
+"""
+
+import importlib
+from typing import Any
+
+import click
+
+from foxfire.errors import FoxfireError, Status
+from foxfire_server.cli.common import print_json, printable, wants_json
+
+__all__ = ["main"]
+
+_COMMANDS = ("demo", "serve", "check", "run", "bench", "compare", "quantize")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            hint = f"see '{(error.ctx or ctx).command_path} --help'"
+            click.echo(f"error: {printable(error.format_message().rstrip('.'))}; {hint}", err=True)
+            ctx.exit(2)
+        except FoxfireError as error:
+            _refuse(ctx, error.status, error.message)
+        except BrokenPipeError:
+            raise  # Click ends quietly when the reader of a pipe has gone.
+        except OSError as error:
+            cause = error.strerror or str(error)
+            _refuse(ctx, Status.NO_SYSTEM_RESOURCES, f"{error.filename}: {cause}" if error.filename else cause)
+
+
+def _refuse(ctx: click.Context, status: Status, message: str) -> None:
+    if wants_json(ctx):
+        print_json({"status": status.name, "message": message})
+    click.echo(f"error: {printable(message)} ({status.name})", err=True)
+    ctx.exit(1)
+
+
+@click.group("foxfire", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="foxfire", message="foxfire %(version)s")
+def main() -> None:
+    """Check, run and serve ONNX models on CPUs."""

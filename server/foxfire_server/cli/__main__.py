@@ -1,0 +1,3 @@
+from foxfire_server.cli import main
+
+main(prog_name="foxfire")
