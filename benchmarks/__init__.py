@@ -1,1 +1,6 @@
 """Foxfire beside its peers. Run one with `python -m benchmarks.NAME` from the root of a checkout."""
+
+import os
+
+# ONNX Runtime reports its use to Microsoft unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
