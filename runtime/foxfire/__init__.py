@@ -1,5 +1,49 @@
 """Foxfire, an ONNX runtime for CPUs."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from foxfire.errors import FoxfireError, Status
 
-__all__ = ["FoxfireError", "Status"]
+if TYPE_CHECKING:
+    from foxfire.report import NodeReport, PartitionReport, Report, Support
+    from foxfire.session import Session, check
+    from foxfire.tracing import Trace, TraceLevel
+
+__all__ = [
+    "FoxfireError",
+    "NodeReport",
+    "PartitionReport",
+    "Report",
+    "Session",
+    "Status",
+    "Support",
+    "Trace",
+    "TraceLevel",
+    "check",
+]
+
+# Importing onnx takes over a second, which the client and `foxfire --help` must not pay.
+_HOMES = {
+    "NodeReport": "report",
+    "PartitionReport": "report",
+    "Report": "report",
+    "Session": "session",
+    "Support": "report",
+    "Trace": "tracing",
+    "TraceLevel": "tracing",
+    "check": "session",
+}
+_MODULES = ("onnx_backend", "onnxifi", "quantization", "training")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"foxfire.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"foxfire.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'foxfire' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

@@ -18,6 +18,7 @@ class Limits:
     max_model_bytes: int = 16 << 30
     max_tensor_bytes: int = 4 << 30
     max_run_bytes: int = 8 << 30
+    max_run_seconds: int = 600
     max_nodes: int = 1_000_000
     max_nesting: int = 32
     max_cached_plans: int = 256

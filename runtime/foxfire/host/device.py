@@ -1,0 +1,121 @@
+"""One device: its backend, its memory account and its cores."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from foxfire.backends import create_backend
+from foxfire.backends.protocol import Executable, RunContext
+from foxfire.dtypes import Value
+from foxfire.errors import FoxfireError, Status
+from foxfire.host.spec import DeviceSpec, describe_size
+from foxfire.tracing import Trace
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Weights stay on a device. Working memory is needed only during a run, so partitions take turns with it."""
+
+    weights: int = 0
+    working: int = 0
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.weights + other.weights, max(self.working, other.working))
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.working
+
+
+class DeviceManager:
+    def __init__(self, spec: DeviceSpec, *, own_pool: bool = False) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.memory_bytes = spec.memory
+        options = dict(spec.options)
+        if spec.backend == "cpu" and (own_pool or spec.cores):
+            options["pool"] = spec.name
+            if spec.cores:
+                options["cores"] = "+".join(map(str, sorted(spec.cores)))
+        self.backend = create_backend(spec.backend, spec.threads, options)
+        self.resident = Footprint()
+        self._reservations: dict[object, Footprint] = {}
+        self.forget_runs()
+
+    def forget_runs(self) -> None:
+        """Start with no run in progress, as the child of a fork must."""
+        self._lock = threading.RLock()  # A collected Session may refund its memory from inside any call.
+        self._claimed = 0
+        self.free_slots = self.spec.runs  # The scheduler's lock guards this.
+
+    @property
+    def used_bytes(self) -> int:
+        """Weights, and the working memory of the runs in progress."""
+        return self.resident.weights + self._claimed
+
+    @property
+    def network_count(self) -> int:
+        return len(self._reservations)
+
+    def reserve(self, owner: object, footprint: Footprint) -> None:
+        with self._lock:
+            needed = (self.resident + footprint + Footprint(working=self._claimed)).total
+            if needed > self.memory_bytes:
+                raise self.no_room("the model", footprint.total, self.used_bytes)
+            self._reservations[owner] = footprint
+            self._add_up()
+
+    def refund(self, owner: object) -> None:
+        with self._lock:
+            if self._reservations.pop(owner, None) is not None:
+                self._add_up()
+
+    def claim(self, held: int, wanted: int) -> None:
+        """Change the working memory of one run from `held` bytes to `wanted`."""
+        with self._lock:
+            if wanted > held and self.used_bytes - held + wanted > self.memory_bytes:
+                raise self.no_room("the run", wanted, self.used_bytes - held)
+            self._claimed += wanted - held
+
+    def run(
+        self, executable: Executable, inputs: Mapping[str, Value], outputs: Sequence[str], context: "DeviceContext"
+    ) -> dict[str, Value]:
+        """Compute on the calling thread, which keeps to the device's cores meanwhile."""
+        before = os.sched_getaffinity(0) if self.spec.cores and hasattr(os, "sched_setaffinity") else None
+        try:
+            if before and self.spec.cores:
+                os.sched_setaffinity(0, self.spec.cores)
+            context.raise_if_cancelled()
+            return executable.run(inputs, outputs, context)
+        finally:
+            if context.claimed:
+                self.claim(context.claimed, 0)
+            if before:
+                os.sched_setaffinity(0, before)
+
+    def _add_up(self) -> None:
+        counted = None
+        while counted != self._reservations:  # A refund by the garbage collector may interrupt the sum.
+            counted = dict(self._reservations)
+            self.resident = sum(counted.values(), Footprint())
+
+    def no_room(self, what: str, needed: int, taken: int) -> FoxfireError:
+        free, size = describe_size(self.memory_bytes - taken), describe_size(self.memory_bytes)
+        message = f"{what} needs {describe_size(needed)}, and device {self.name!r} has {free} of its {size} free"
+        return FoxfireError(Status.NO_DEVICE_MEMORY, message)
+
+
+class DeviceContext(RunContext):
+    """One partition's share of a run, whose working memory counts against its device."""
+
+    def __init__(self, device: DeviceManager, trace: Trace | None) -> None:
+        super().__init__(trace)
+        self.device = device
+        self.claimed = 0
+
+    def claim_memory(self, nbytes: int) -> None:
+        if nbytes > self.claimed:
+            super().claim_memory(nbytes)
+            self.device.claim(self.claimed, nbytes)
+            self.claimed = nbytes

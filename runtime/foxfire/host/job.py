@@ -1,0 +1,159 @@
+"""One pass over a network's partitions, for a request or for a batch of them."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from foxfire.backends.protocol import Executable
+from foxfire.dtypes import Value
+from foxfire.errors import FoxfireError, Status
+from foxfire.host.batching import Batcher, split
+from foxfire.host.device import DeviceContext, DeviceManager
+from foxfire.host.run import Run
+from foxfire.tracing import Trace, TraceLevel
+
+_log = logging.getLogger("foxfire.host")
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A compiled partition, with an Executable on each device that holds a replica of it."""
+
+    index: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    executables: Mapping[DeviceManager, Executable]
+
+    def idle_device(self) -> DeviceManager | None:
+        idlest = None
+        for device in self.executables:
+            if device.free_slots > (idlest.free_slots if idlest else 0):
+                idlest = device
+        return idlest
+
+
+class Route:
+    """The stages that some outputs depend on, what each must give, and which stages it waits for."""
+
+    def __init__(self, stages: Sequence[Stage], outputs: Iterable[str]) -> None:
+        self.readers = Counter(outputs)
+        self.gives: dict[Stage, tuple[str, ...]] = {}
+        for stage in reversed(stages):
+            if names := tuple(name for name in stage.outputs if name in self.readers):
+                self.gives[stage] = names
+                self.readers.update(stage.inputs)
+        self.parents = {
+            stage: {other for other, names in self.gives.items() if other.index < stage.index and reads & set(names)}
+            for stage in reversed(self.gives)
+            for reads in [set(stage.inputs)]
+        }
+        self.roots = [stage for stage, parents in self.parents.items() if not parents]
+
+
+class Job:
+    """`compute` is called without the scheduler's lock, and the other methods with it."""
+
+    def __init__(self, runs: list[Run], route: Route, batcher: Batcher | None) -> None:
+        self.runs = runs
+        self.route = route
+        self.ready = list(route.roots)
+        self.computing: dict[Stage, DeviceContext] = {}
+        self.error: FoxfireError | None = None
+        self.trace = runs[0].trace
+        self.results: list[dict[str, Value]] = []
+        self._finished: set[Stage] = set()
+        self._values = dict(runs[0].inputs)
+        self._readers = dict(route.readers)
+        self._batcher = batcher if len(runs) > 1 else None
+        if self._batcher is not None:
+            self._values = {}
+            self.trace = Trace(~TraceLevel(0)) if any(run.trace is not None for run in runs) else None
+
+    @property
+    def over(self) -> bool:
+        return not self.ready and not self.computing
+
+    def begin(self, stage: Stage, device: DeviceManager) -> None:
+        self.ready.remove(stage)
+        self.computing[stage] = DeviceContext(device, self.trace)
+
+    def compute(self, stage: Stage) -> dict[str, Value] | FoxfireError:
+        context, trace = self.computing[stage], self.trace
+        device, start_ns = context.device, time.monotonic_ns()
+        try:
+            if self._batcher is not None and stage in self.route.roots:
+                self._merge(self._batcher)
+            inputs = {name: self._values[name] for name in stage.inputs}
+            if trace is not None and self.route.parents[stage]:
+                self._copied("transfer", start_ns, inputs.values(), device=device.name)
+            start_ns = time.monotonic_ns()
+            return device.run(stage.executables[device], inputs, self.route.gives[stage], context)
+        except Exception as error:
+            return as_foxfire_error(error, f"device {device.name!r}")
+        finally:
+            if trace is not None:
+                args = {"device": device.name, "requests": str(len(self.runs))}
+                trace.add(f"partition {stage.index}", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
+
+    def end(self, stage: Stage, outcome: dict[str, Value] | FoxfireError) -> None:
+        del self.computing[stage]
+        if isinstance(outcome, FoxfireError):
+            self.stop(outcome)
+        elif self.error is None:
+            self._values.update(outcome)
+            self._finished.add(stage)
+            if len(self._finished) < len(self.route.parents):
+                self._move_past(stage)
+            else:
+                self._share_out()
+
+    def stop(self, cause: FoxfireError) -> None:
+        self.error = self.error or cause
+        self.ready.clear()
+        for context in self.computing.values():
+            context.cancel(cause)
+
+    def _move_past(self, stage: Stage) -> None:
+        for name in stage.inputs:
+            self._readers[name] -= 1
+            if not self._readers[name]:
+                del self._values[name]
+        self.ready += [each for each, parents in self.route.parents.items() if stage in parents <= self._finished]
+
+    def _merge(self, batcher: Batcher) -> None:
+        if not self._values:  # Two roots that start together may both merge, which does no harm.
+            start_ns = time.monotonic_ns()
+            merged = batcher.merge([run.inputs for run in self.runs])
+            self._values.update(merged)
+            self._copied("merge", start_ns, merged.values())
+
+    def _share_out(self) -> None:
+        if self._batcher is None:
+            self.results = [{name: self._values[name] for name in self.runs[0].requested}]
+            return
+        start_ns = time.monotonic_ns()
+        requested = [run.requested for run in self.runs]
+        outputs = {name: self._values[name] for names in requested for name in names}
+        try:
+            self.results = split(outputs, [run.rows for run in self.runs], requested)
+        except (FoxfireError, MemoryError) as error:
+            self.stop(as_foxfire_error(error, "splitting the batch"))
+        self._copied("split", start_ns, outputs.values())
+
+    def _copied(self, name: str, start_ns: int, values: Iterable[Value], **args: str) -> None:
+        if self.trace is not None:
+            args["bytes"] = str(sum(getattr(value, "nbytes", 0) for value in values))
+            self.trace.add(name, TraceLevel.COPY, start_ns, time.monotonic_ns(), args)
+
+
+def as_foxfire_error(error: Exception, place: str) -> FoxfireError:
+    if isinstance(error, FoxfireError):
+        return error
+    if isinstance(error, MemoryError):
+        return FoxfireError(Status.NO_SYSTEM_MEMORY, f"{place}: the system has no more memory")
+    _log.error("unexpected failure in %s", place, exc_info=error)
+    failure = FoxfireError(Status.INTERNAL_ERROR, f"{place}: {type(error).__name__}: {' '.join(str(error).split())}")
+    failure.__cause__ = error
+    return failure

@@ -1,0 +1,105 @@
+"""One network's share of the scheduler: its queue and its jobs. The scheduler's lock guards all of it."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from foxfire.host.batching import Batcher
+from foxfire.host.device import DeviceManager
+from foxfire.host.job import Job, Route, Stage
+from foxfire.host.run import Run
+
+_CACHED_ROUTES = 64
+
+
+class Offer(NamedTuple):
+    """Work that could start now. Without a `job`, `run` has yet to leave the queue."""
+
+    run: Run
+    job: Job | None
+    stage: Stage
+    device: DeviceManager
+
+
+class Lane:
+    def __init__(self, stages: Sequence[Stage], batcher: Batcher | None, max_queue: int) -> None:
+        self.stages = list(stages)
+        self.batcher = batcher
+        self.max_queue = max_queue
+        self.delay_ns = int(batcher.settings.max_delay * 1e9) if batcher else 0
+        self.route = functools.lru_cache(_CACHED_ROUTES)(functools.partial(Route, self.stages))
+        # Enough jobs to keep every device of a pipeline busy; more would only pile up values between its stages.
+        self._max_jobs = 1 + sum(device.spec.runs for device in {each for s in stages for each in s.executables})
+        self.waiting: list[Run] = []
+        self.jobs: list[Job] = []
+        self.unfinished: set[Run] = set()
+        self.passed_over = 0
+        self.closed = False
+
+    def enqueue(self, run: Run) -> None:
+        bisect.insort(self.waiting, run, key=_rank)
+
+    def offer(self, now: int) -> Offer | None:
+        """The most urgent work for which a device is idle."""
+        offers = [
+            Offer(job.runs[0], job, stage, device)
+            for job in self.jobs
+            for stage in job.ready
+            if (device := stage.idle_device())
+        ]
+        if self.waiting and len(self.jobs) < self._max_jobs and (run := self._first_due(now)):
+            for stage in self.route(run.requested).roots:
+                if device := stage.idle_device():
+                    offers.append(Offer(run, None, stage, device))
+                    break
+        if len(offers) > 1:
+            return min(offers, key=lambda offer: _rank(offer.run))
+        return offers[0] if offers else None
+
+    def open_job(self, first: Run, now: int) -> Job:
+        """Take `first` from the queue, with the runs that can be merged with it."""
+        runs = self._companions(first, now)
+        requested = first.requested
+        if len(runs) > 1:
+            requested = tuple(sorted({name for run in runs for name in run.requested}))
+        job = Job(runs, self.route(requested), self.batcher)
+        rows = sum([run.rows for run in runs])
+        for run in runs:
+            self.waiting.remove(run)
+            run.job, run.batch_size, run.merged = job, rows, len(runs)
+            run.mark_started(now)
+        first.leads_batch = True
+        self.jobs.append(job)
+        return job
+
+    def unload(self) -> None:
+        self.stages.clear()
+        self.route.cache_clear()
+
+    def _first_due(self, now: int) -> Run | None:
+        """The first run that is not being held back for others to join it."""
+        if self.batcher is None or not self.delay_ns or self.closed:
+            return self.waiting[0]
+        rows: dict[object, int] = {}
+        for run in self.waiting:
+            rows[run.batch_key] = rows.get(run.batch_key, 0) + run.rows
+        for run in self.waiting:
+            full = rows[run.batch_key] >= self.batcher.settings.max_batch_size
+            if full or run.batch_key is None or now >= run.queued_ns + self.delay_ns:
+                return run
+        return None
+
+    def _companions(self, first: Run, now: int) -> list[Run]:
+        runs = [first]
+        if self.batcher is not None and first.batch_key is not None:
+            room = self.batcher.settings.max_batch_size - first.rows
+            for run in self.waiting:
+                if run.rows <= room and run is not first and run.batch_key == first.batch_key and run.expires_ns > now:
+                    runs.append(run)
+                    room -= run.rows
+        return runs
+
+
+def _rank(run: Run) -> tuple[int, int]:
+    return run.priority, run.id

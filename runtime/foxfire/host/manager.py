@@ -1,0 +1,173 @@
+"""The host: its devices, and the networks loaded on them."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph.function import Function
+from foxfire.host import machine
+from foxfire.host.batching import Batcher, Batching
+from foxfire.host.device import DeviceManager
+from foxfire.host.job import Stage, as_foxfire_error
+from foxfire.host.lane import Lane
+from foxfire.host.network import Network
+from foxfire.host.placement import Placement, place
+from foxfire.host.plan import PlanSource, parse_plan
+from foxfire.host.run import Run
+from foxfire.host.scheduler import Scheduler
+from foxfire.host.spec import parse_devices
+from foxfire.report import Report
+from foxfire.tracing import Trace
+
+__all__ = ["Batching", "HostManager", "Network", "Run", "shared_host"]
+
+MAX_QUEUE = 256
+MAX_HOST_QUEUE = 1024
+
+
+class HostManager:
+    """`max_queue` bounds the requests that wait for each network, and `max_host_queue` those for all together.
+
+    `tracer`, if it is set, is asked for a Trace for each run that comes without one. Each of `load_observers`
+    is called with each new network and the Function that it was made from.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[str] = ("cpu",),
+        *,
+        threads: int | None = None,
+        max_queue: int = MAX_QUEUE,
+        max_host_queue: int | None = None,
+    ) -> None:
+        if max_host_queue is None:
+            max_host_queue = max(MAX_HOST_QUEUE, max_queue)
+        if min(max_queue, max_host_queue) < 0:
+            raise FoxfireError(Status.INVALID_PROPERTY, "the size of a queue cannot be negative")
+        specs = parse_devices(devices, threads)
+        backends = [spec.backend for spec in specs]
+        self.devices = tuple(DeviceManager(spec, own_pool=backends.count(spec.backend) > 1) for spec in specs)
+        self.scheduler = Scheduler(self.devices, max_host_queue)
+        self._max_queue = max_queue
+        self.tracer: Callable[[Network], Trace | None] | None = None
+        self.load_observers: list[Callable[[Network, Function], None]] = []
+        self._networks: dict[Network, None] = {}
+        self._closed = False
+
+    def __enter__(self) -> "HostManager":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def networks(self) -> list[Network]:
+        return list(self._networks)
+
+    @property
+    def queue_depth(self) -> int:
+        return self.scheduler.queue_depth
+
+    def add_observer(self, observer: Callable[[Run], None]) -> None:
+        """Call `observer(run)` for each run that ends, refused ones too, before its waiters wake."""
+        self.scheduler.observers += (observer,)
+
+    def remove_observer(self, observer: Callable[[Run], None]) -> None:
+        self.scheduler.observers = tuple(each for each in self.scheduler.observers if each != observer)
+
+    def check(self, function: Function, plan: PlanSource = None) -> Report:
+        """What `add` would do now. A fault in the model or the plan is the report's status."""
+        try:
+            return place(function, self.devices, parse_plan(plan)).report
+        except FoxfireError as error:
+            return Report(error.status, error.message)
+
+    def add(
+        self,
+        function: Function,
+        *,
+        name: str,
+        plan: PlanSource = None,
+        batching: Batching | None = None,
+        max_queue: int | None = None,
+    ) -> Network:
+        """Optimise, place and compile a model. If that fails, the host is left as it was.
+
+        `name` is a label, and need not be unique. `batching` has effect only if `report.batchable`.
+        """
+        network, placement = self._reserve(function, name, plan)
+        try:
+            stages = [
+                Stage(
+                    index,
+                    tuple(spec.name for spec in partition.piece.function.inputs),
+                    tuple(spec.name for spec in partition.piece.function.outputs),
+                    {device: device.backend.compile(partition.piece.function) for device in partition.devices},
+                )
+                for index, partition in enumerate(placement.partitions)
+            ]
+            stacked = tuple(spec.name for spec in network.inputs if spec.required)
+            batcher = Batcher(batching, stacked) if batching and stacked and network.report.batchable else None
+            network.lane = Lane(stages, batcher, self._max_queue if max_queue is None else max_queue)
+            for observer in self.load_observers:
+                observer(network, function)
+            self._networks[network] = None
+            if self._closed:
+                raise FoxfireError(Status.BACKEND_UNAVAILABLE, "the host has been closed")
+        except BaseException as error:
+            self.forget(network)
+            if isinstance(error, Exception) and not isinstance(error, FoxfireError):
+                raise as_foxfire_error(error, "compiling") from error
+            raise
+        return network
+
+    def forget(self, network: Network) -> None:
+        """The last step of `Network.release`."""
+        self._networks.pop(network, None)
+        for device in self.devices:
+            device.refund(network)
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Release every network, after its runs have finished or been cancelled."""
+        self._closed = True
+        networks = self.networks
+        for network in networks:
+            network.lane.closed = True
+            if cancel:
+                network.cancel_runs(FoxfireError(Status.BACKEND_UNAVAILABLE, "the host is closing"))
+        for network in networks:
+            network.release()
+        self.scheduler.close()
+
+    def _reserve(self, function: Function, name: str, plan: PlanSource) -> tuple[Network, Placement]:
+        """Place a model and take its memory, on all of its devices or on none."""
+        while True:
+            before = [device.resident for device in self.devices]
+            placement = place(function, self.devices, parse_plan(plan))
+            if not placement.report.ok:
+                raise FoxfireError(placement.report.status, placement.report.message)
+            network = Network(self, name, function, placement.report)
+            try:
+                with self.scheduler.lock:
+                    try:
+                        for device, footprint in placement.footprints.items():
+                            device.reserve(network, footprint)
+                    except FoxfireError:
+                        self.forget(network)
+                        raise
+                return network, placement
+            except FoxfireError:
+                if before == [device.resident for device in self.devices]:
+                    raise
+                # Another load took the room meanwhile, and there may be room elsewhere.
+
+
+def shared_host(backend: str = "cpu", threads: int | None = None) -> HostManager:
+    """The process's own host for one default device, so that all its users together keep to one thread budget."""
+    return _shared_host(backend, machine.default_threads() if threads is None else threads)
+
+
+@functools.cache
+def _shared_host(backend: str, threads: int) -> HostManager:
+    # Its callers wait for their results, so their number already bounds the queue.
+    return HostManager([backend], threads=threads, max_queue=1 << 16)

@@ -1,0 +1,251 @@
+"""Decides which nodes go to which device: by capability and memory, by load, by table size, or as the user says."""
+
+import graphlib
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph.function import origins, place
+from foxfire.host.binding import list_names
+from foxfire.host.device import DeviceManager, Footprint
+from foxfire.host.pieces import Cutter, Piece
+from foxfire.host.plan import Plan, PlannedPartition, bad_plan
+from foxfire.host.sizing import table_of
+from foxfire.host.spec import describe_size
+
+Devices = tuple[DeviceManager, ...]
+Ledger = dict[DeviceManager, Footprint]
+
+# A model that must be cut first tries to leave a quarter of each device for runs larger than the estimate.
+_FILL_SHARES = (0.75, 1.0)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Each of `devices` holds a replica."""
+
+    piece: Piece
+    devices: Devices
+
+
+class Partitioner:
+    """`takers` lists for each node the devices that can run it, the preferred one first.
+
+    Partitions come back sorted, each after those that it reads from.
+    """
+
+    def __init__(self, cutter: Cutter, devices: Devices, takers: Mapping[ir.Node, Devices]) -> None:
+        self._cutter = cutter
+        self._devices = devices
+        self._takers = takers
+        self._resident: Ledger = {device: device.resident for device in devices}
+
+    def partition(self, plan: Plan, node_names: Collection[str]) -> list[Partition]:
+        if plan.partitions:
+            partitions = self._as_planned(plan.partitions, node_names)
+        elif not self._cutter.nodes:
+            partitions = [Partition(self._cutter.whole, self._devices[:1])]
+        elif plan.strategy == "balanced":
+            partitions = self._fill(self._balanced())
+        elif plan.strategy == "tables":
+            partitions = self._fill(self._by_tables())
+        else:
+            partitions = self._fill({node: takers[0] for node, takers in self._takers.items()})
+        ledger = self._account(partitions)
+        return self._replicate(partitions, ledger) if plan.replicate else partitions
+
+    def _stretches(self, homes: Mapping[ir.Node, DeviceManager]) -> Iterator[list[ir.Node]]:
+        """Sorted runs of nodes with one home. Each goes on for as long as any node of that home is ready."""
+        nodes = self._cutter.nodes
+        if len(set(homes.values())) == 1:
+            yield list(nodes)
+            return
+        position = {node: index for index, node in enumerate(nodes)}
+        order = graphlib.TopologicalSorter({node: self._cutter.parents(node) for node in nodes})
+        order.prepare()
+        ready: dict[DeviceManager, list[int]] = defaultdict(list)
+
+        def gather() -> None:
+            for node in order.get_ready():
+                heapq.heappush(ready[homes[node]], position[node])
+
+        gather()
+        while any(ready.values()):
+            heap, stretch = min(filter(None, ready.values()), key=lambda heap: heap[0]), []
+            while heap:
+                stretch.append(nodes[heapq.heappop(heap)])
+                order.done(stretch[-1])
+                gather()
+            yield stretch
+
+    def _fill(self, homes: Mapping[ir.Node, DeviceManager]) -> list[Partition]:
+        """Give each stretch to its home, and cut further those that do not fit."""
+        stretches = list(self._stretches(homes))
+        for share in _FILL_SHARES:
+            ledger, partitions = dict(self._resident), []
+            try:
+                for stretch in stretches:
+                    partitions += self._fit(stretch, homes[stretch[0]], ledger, share)
+            except FoxfireError as error:
+                if share == _FILL_SHARES[-1] or error.status != Status.NO_DEVICE_MEMORY:
+                    raise
+            else:
+                break
+        return partitions
+
+    def _fit(self, nodes: list[ir.Node], home: DeviceManager, ledger: Ledger, share: float) -> Iterator[Partition]:
+        while nodes:
+            devices = sorted(self._takers[nodes[0]], key=lambda device: device is not home)
+            holders = (device for device in devices if self._taken(nodes, device) == len(nodes))
+            device = next((each for each in holders if self._fits(nodes, each, ledger, 1.0)), None)
+            count = len(nodes)
+            if device is None:
+                counts = {each: self._longest_fit(nodes, each, ledger, share) for each in devices}
+                device, count = max(counts.items(), key=lambda item: item[1])
+            if not count:
+                raise self._no_room(nodes[0], ledger)
+            piece, nodes = self._cutter.cut(nodes[:count]), nodes[count:]
+            ledger[device] += self._cutter.footprint(piece, device)
+            yield Partition(piece, (device,))
+
+    def _taken(self, nodes: Sequence[ir.Node], device: DeviceManager) -> int:
+        return next((index for index, node in enumerate(nodes) if device not in self._takers[node]), len(nodes))
+
+    def _fits(self, nodes: Sequence[ir.Node], device: DeviceManager, ledger: Ledger, share: float) -> bool:
+        needed = (ledger[device] + self._cutter.footprint(self._cutter.cut(nodes), device)).total
+        taken = self._resident[device].weights
+        return needed - taken <= (device.memory_bytes - taken) * share
+
+    def _longest_fit(self, nodes: Sequence[ir.Node], device: DeviceManager, ledger: Ledger, share: float) -> int:
+        low, high = 0, self._taken(nodes, device)
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self._fits(nodes[:middle], device, ledger, share) else (low, middle - 1)
+        return low
+
+    def _no_room(self, node: ir.Node, ledger: Ledger) -> FoxfireError:
+        device = max(self._takers[node], key=lambda device: device.memory_bytes - ledger[device].weights)
+        whole = describe_size(self._cutter.footprint(self._cutter.whole, device).total)
+        own = describe_size(self._cutter.footprint(self._cutter.cut([node]), device).total)
+        free = ", ".join(
+            f"{each.name} has {describe_size(each.memory_bytes - self._resident[each].weights)} free"
+            for each in self._takers[node]
+        )
+        message = f"the model needs {whole}, and no device has room left for the {own} of {place(node)}: {free}"
+        return FoxfireError(Status.NO_DEVICE_MEMORY, message)
+
+    def _balanced(self) -> dict[ir.Node, DeviceManager]:
+        """Consecutive stages, one for each device, whose estimated times are in proportion to the devices' threads."""
+        costs = [self._cutter.sizes.cost(node) + 1 for node in self._cutter.nodes]
+        threads = list(itertools.accumulate(device.spec.threads for device in self._devices))
+        homes, spent, index, total = {}, 0, 0, sum(costs)
+        for node, cost in zip(self._cutter.nodes, costs, strict=True):
+            while (2 * spent + cost) * threads[-1] > 2 * total * threads[index]:
+                index += 1
+            takers = self._takers[node]
+            homes[node] = self._devices[index] if self._devices[index] in takers else takers[0]
+            spent += cost
+        return homes
+
+    def _by_tables(self) -> dict[ir.Node, DeviceManager]:
+        """Tables go, largest first, to the device with most room. Whatever pools their rows goes with them."""
+        lookups: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+        for node in self._cutter.nodes:
+            if table := table_of(node):
+                users = list(node.outputs[0].consumers())
+                pooled = len(users) == 1 and users[0].op_type.startswith("Reduce") and users[0] in self._takers
+                lookups[table] += [node, *users] if pooled else [node]
+        homes = {node: takers[0] for node, takers in self._takers.items()}
+        room = {device: device.memory_bytes - self._resident[device].weights for device in self._devices}
+
+        def weight(nodes: list[ir.Node], device: DeviceManager) -> int:
+            return self._cutter.footprint(self._cutter.cut(nodes), device).weights
+
+        spread = {node for nodes in lookups.values() for node in nodes}
+        for device in self._devices:
+            if rest := [node for node in homes if homes[node] is device and node not in spread]:
+                room[device] -= weight(rest, device)
+        for nodes in sorted(lookups.values(), key=lambda nodes: -weight(nodes[:1], homes[nodes[0]])):
+            device = max(self._takers[nodes[0]], key=room.__getitem__)
+            room[device] -= weight(nodes[:1], device)
+            homes.update({node: device for node in nodes if device in self._takers[node]})
+        return homes
+
+    def _as_planned(self, planned: Sequence[PlannedPartition], node_names: Collection[str]) -> list[Partition]:
+        devices = [self._named_devices(each.devices) for each in planned]
+        index_of = _indices(planned, node_names)
+        rest = next((index for index, each in enumerate(planned) if each.nodes is None), None)
+        owner: dict[ir.Node, int] = {}
+        members: dict[int, list[ir.Node]] = defaultdict(list)
+        for node in self._cutter.nodes:
+            index = next((index_of[name] for name in origins(node) if name in index_of), rest)
+            if index is None:
+                raise bad_plan(f"no partition has {place(node)}; one without nodes would take all that are left")
+            for device in devices[index]:
+                if device not in self._takers[node]:
+                    raise bad_plan(f"device {device.name!r} of partition {index} does not take {place(node)}")
+            owner[node] = index
+            members[index].append(node)
+        parents = {
+            index: sorted({owner[parent] for node in nodes for parent in self._cutter.parents(node)} - {index})
+            for index, nodes in sorted(members.items())
+        }
+        try:
+            order = list(graphlib.TopologicalSorter(parents).static_order())
+        except graphlib.CycleError as cycle:
+            raise bad_plan(f"the partitions read from each other in a cycle: {cycle.args[1]}") from None
+        if all(parent < index for index in parents for parent in parents[index]):
+            order.sort()
+        partitions = [Partition(self._cutter.cut(members[index]), devices[index]) for index in order]
+        return partitions or [Partition(self._cutter.whole, devices[0])]
+
+    def _named_devices(self, names: Sequence[str]) -> Devices:
+        known = {device.name: device for device in self._devices}
+        for name in names:
+            if name not in known:
+                raise bad_plan(f"there is no device {name!r}; the devices are {list_names(known)}")
+        return tuple(known[name] for name in names)
+
+    def _account(self, partitions: Sequence[Partition]) -> Ledger:
+        ledger = dict(self._resident)
+        for index, partition in enumerate(partitions):
+            for device in partition.devices:
+                footprint = self._cutter.footprint(partition.piece, device)
+                if (ledger[device] + footprint).total > device.memory_bytes:
+                    raise device.no_room(f"partition {index}", footprint.total, ledger[device].weights)
+                ledger[device] += footprint
+        return ledger
+
+    def _replicate(self, partitions: list[Partition], ledger: Ledger) -> list[Partition]:
+        """Each device that the model leaves idle gets a copy of the busiest partition that it can take."""
+        used = {device for partition in partitions for device in partition.devices}
+        costs = [1 + sum(map(self._cutter.sizes.cost, partition.piece.nodes)) for partition in partitions]
+        for device in self._devices:
+            loads = {
+                index: costs[index] / len(each.devices)
+                for index, each in enumerate(partitions)
+                if device not in used
+                and device.spec.backend == each.devices[0].spec.backend  # So every replica gives the same bytes.
+                and self._taken(each.piece.nodes, device) == len(each.piece.nodes)
+                and self._fits(each.piece.nodes, device, ledger, 1.0)
+            }
+            if loads:
+                index = max(loads, key=loads.__getitem__)
+                partitions[index] = replace(partitions[index], devices=(*partitions[index].devices, device))
+        return partitions
+
+
+def _indices(planned: Sequence[PlannedPartition], node_names: Collection[str]) -> dict[str, int]:
+    index_of: dict[str, int] = {}
+    for index, partition in enumerate(planned):
+        for name in partition.nodes or ():
+            if name not in node_names:
+                raise bad_plan(f"partition {index} names {name!r}, and the model has no such node")
+            if index_of.setdefault(name, index) != index:
+                raise bad_plan(f"node {name!r} is in partitions {index_of[name]} and {index}")
+    return index_of

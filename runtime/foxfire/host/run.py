@@ -1,0 +1,175 @@
+"""One request, from binding to its result."""
+
+import itertools
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from foxfire.dtypes import Value
+from foxfire.errors import FoxfireError, Status
+from foxfire.limits import LIMITS
+from foxfire.tracing import Trace, TraceLevel
+
+if TYPE_CHECKING:
+    from foxfire.host.job import Job
+    from foxfire.host.network import Network
+
+_log = logging.getLogger("foxfire.host")
+_ids = itertools.count(1)
+
+
+class Run:
+    """A bound request. It borrows its input arrays until it is done.
+
+    Once it is done, it has `outputs` or an `error`. `batch_size` counts the rows that were computed together with it
+    (1 where batching is off), and `merged` the requests. The scheduler's lock guards all that changes before then.
+    """
+
+    def __init__(
+        self,
+        network: "Network",
+        inputs: dict[str, Value],
+        requested: tuple[str, ...],
+        created_ns: int,
+        priority: int,
+        timeout: float | None,
+        queue_timeout: float | None,
+        trace: Trace | None,
+    ) -> None:
+        self.id = next(_ids)
+        self.network = network
+        self.inputs = inputs
+        self.requested = requested
+        self.priority = priority
+        self.trace = trace
+        self.outputs: dict[str, Value] | None = None
+        self.error: FoxfireError | None = None
+        self.done = False
+        self.rows = self.batch_size = self.merged = 1
+        self.leads_batch = False  # True of one run in each execution.
+        self.batch_key: Hashable | None = None  # Runs with equal keys may be merged.
+        self.job: Job | None = None
+        self.created_ns = created_ns
+        self.queued_ns = self.started_ns = self.ended_ns = 0
+        self.expires_ns = math.inf
+        self._timeout = timeout
+        self._queue_timeout = queue_timeout
+        self._callbacks: list[Callable[[Run], None]] = []
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    @property
+    def queue_ns(self) -> int:
+        return (self.started_ns or self.ended_ns) - self.queued_ns if self.queued_ns else 0
+
+    @property
+    def compute_ns(self) -> int:
+        return self.ended_ns - self.started_ns if self.started_ns else 0
+
+    def start(self) -> "Run":
+        """Queue the run and return. A refusal is raised, and also ends the run."""
+        self.network.scheduler.admit(self, inline=False)
+        return self
+
+    def execute(self) -> dict[str, Value]:
+        """Start the run and wait for its result, computing on this thread if the device is idle."""
+        try:
+            self.network.scheduler.admit(self, inline=True)
+            return self.result()
+        except (KeyboardInterrupt, SystemExit):
+            self.cancel()
+            raise
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the run is done, after at most `timeout` seconds."""
+        seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        if not self.done and self._latch.acquire(timeout=seconds):
+            self._latch.release()
+        return self.done
+
+    def result(self) -> dict[str, Value]:
+        self.wait()
+        if self.error is not None:
+            raise self.error
+        assert self.outputs is not None
+        return self.outputs
+
+    def cancel(self, cause: FoxfireError | None = None) -> None:
+        """A queued run ends at once, and one that is computing at its next step. It does nothing to a finished one."""
+        if not self.ended_ns:
+            self.network.scheduler.cancel(self, cause or FoxfireError(Status.CANCELLED, "the run was cancelled"))
+
+    def add_done_callback(self, callback: Callable[["Run"], None]) -> None:
+        """Call `callback(run)` once: on the thread that ends the run, or now if it is done."""
+        self._callbacks.append(callback)
+        if self.done:
+            self.call_back()
+
+    # The rest is for the scheduler.
+
+    def mark_queued(self, now: int) -> None:
+        self.queued_ns = now
+        self.expires_ns = min(_after(self.created_ns, self._timeout), _after(now, self._queue_timeout))
+
+    def mark_started(self, now: int) -> None:
+        self.started_ns = self.started_ns or now
+        self._queue_timeout = None
+        self.expires_ns = min(_after(self.created_ns, self._timeout), _after(now, LIMITS.max_run_seconds or None))
+
+    def expiry(self) -> FoxfireError:
+        """Why the run ends at `expires_ns`."""
+        if self.expires_ns == _after(self.created_ns, self._timeout):
+            state = "running" if self.started_ns else "queued"
+            message = f"the timeout of {self._timeout:g} s passed while the request was {state}"
+        elif self._queue_timeout is not None:
+            message = f"the request was still queued after its queue timeout of {self._queue_timeout:g} s"
+        else:
+            message = f"the run was stopped; the limit max_run_seconds is {LIMITS.max_run_seconds}"
+        return FoxfireError(Status.DEADLINE_EXCEEDED, message)
+
+    def publish(self, observers: Iterable[Callable[["Run"], None]]) -> None:
+        """Observers come before waiters, so that whoever has a result also finds it in the metrics."""
+        try:
+            if self.trace is not None:
+                self._add_spans(self.trace)
+            for observer in observers:
+                _call(observer, self)
+        finally:
+            self.done = True
+            self._latch.release()
+
+    def call_back(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:  # Another thread took the last one.
+                return
+            _call(callback, self)
+
+    def _add_spans(self, trace: Trace) -> None:
+        args = {"model": self.network.name, "run": str(self.id), "status": Status.SUCCESS.name}
+        if self.error is not None:
+            args |= {"status": self.error.status.name, "error": self.error.message}
+        if self.queued_ns:
+            until = self.queued_ns + self.queue_ns
+            trace.add("queue", TraceLevel.RUNTIME, self.queued_ns, until, {"priority": str(self.priority)})
+        trace.add("run", TraceLevel.REQUEST, self.created_ns, time.monotonic_ns(), args)
+
+
+def check_seconds(name: str, seconds: Any) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds == seconds):
+        raise FoxfireError(Status.INVALID_VALUE, f"{name} must be a number of seconds, got {seconds!r}")
+
+
+def _after(start_ns: int, seconds: float | None) -> float:
+    return math.inf if seconds is None else start_ns + seconds * 1e9
+
+
+def _call(listener: Callable[[Run], None], run: Run) -> None:
+    try:
+        listener(run)
+    except Exception:
+        _log.exception("a listener of run %d failed", run.id)

@@ -1,0 +1,85 @@
+"""Estimates of memory and time from a graph's shapes. No weight is read."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from foxfire.dtypes import numpy_type
+from foxfire.graph.function import Function, reads
+from foxfire.graph.shapes import Shapes
+from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
+from foxfire.limits import SMALL_TENSOR_ELEMENTS
+
+# The length that cost estimates assume for a dynamic axis other than the first.
+_TYPICAL_LENGTH = 128
+_PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul", "MatMulNBits", "DynamicQuantizeMatMul")
+_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "ConvTranspose": 1, "QLinearConv": 3}
+# Roughly the multiply-adds that a core does in the time that it takes to write one element.
+_ELEMENT_COST = 16
+
+
+class Sizes:
+    def __init__(self, function: Function, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self._values = [*function.graph.inputs, *(value for node in function.graph for value in node.outputs)]
+        self._least = self._evaluate(1)
+
+    def working_bytes(self, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> int:
+        """The most that the nodes' results take at one time, if every dynamic dimension is 1."""
+        computed = {value for node in nodes for value in node.outputs}
+        live = computed.intersection(outputs)
+        peak = held = sum(map(self._bytes, live))
+        for node in reversed(nodes):
+            for value in (*node.outputs, *reads(node)):
+                if value in computed and value not in live:
+                    live.add(value)
+                    held += self._bytes(value)
+            peak = max(peak, held)
+            held -= sum(map(self._bytes, node.outputs))
+        return peak
+
+    def cost(self, node: ir.Node) -> int:
+        """A node's time, in multiply-adds."""
+        written = sum(math.prod(self._typical_shape(value)) for value in node.outputs)
+        first = self._typical_shape(node.inputs[0]) if node.inputs else ()
+        depth = 0
+        if node.op_type in _PRODUCTS and first:
+            depth = first[-1]
+        elif node.op_type in ("Gemm", "FusedGemm") and first:
+            depth = first[0 if node.attributes.get_int("transA", 0) else -1]
+        elif node.op_type in _CONVOLUTIONS and len(node.inputs) > _CONVOLUTIONS[node.op_type]:
+            depth = math.prod(self._typical_shape(node.inputs[_CONVOLUTIONS[node.op_type]])[1:])
+        return written * (depth + _ELEMENT_COST)
+
+    @functools.cached_property
+    def _typical(self) -> dict[Dim, int]:
+        return self._evaluate(_TYPICAL_LENGTH)
+
+    def _typical_shape(self, value: ir.Value | None) -> list[int]:
+        shape = None if value is None else self._shapes[value].shape
+        return [max(1, self._typical.get(dim, dim if isinstance(dim, int) else 1)) for dim in shape or ()]
+
+    def _bytes(self, value: ir.Value) -> int:
+        info = self._shapes[value]
+        if not info.dtype or info.shape is None:
+            return 0
+        dims = [max(0, dim if isinstance(dim, int) else self._least[dim]) for dim in info.shape]
+        return math.prod(dims) * numpy_type(info.dtype).itemsize
+
+    def _evaluate(self, length: int) -> dict[Dim, int]:
+        """Every dynamic dimension, where batches are 1 and other axes have `length`."""
+        dims = list({dim for each in self._values for dim in self._shapes[each].shape or () if type(dim) is not int})
+        symbols = list(symbols_of(*dims))
+        sizes = [length if self._shapes.sources.get(symbol, (None, 0))[1] else 1 for symbol in symbols]
+        if len(symbols) == len(dims) and set(symbols) == set(dims):
+            return dict(zip(symbols, sizes, strict=True))
+        return dict(zip(dims, compile_dims(dims, symbols)(sizes), strict=True))
+
+
+def table_of(node: ir.Node) -> ir.Value | None:
+    """The large constant that a node looks rows up in, if it is such a node."""
+    looks_up = node.op_type.startswith("Gather") or "SparseLengths" in node.op_type or "EmbeddingBag" in node.op_type
+    table = node.inputs[0] if looks_up and node.inputs else None
+    return table if table and table.const_value is not None and table.const_value.size > SMALL_TENSOR_ELEMENTS else None

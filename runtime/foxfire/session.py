@@ -1,0 +1,117 @@
+"""Running and checking a model in this process."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from foxfire.dtypes import ValueSpec
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph.loader import load
+from foxfire.host.manager import Batching, HostManager, shared_host
+from foxfire.host.plan import PlanSource, read_plan
+from foxfire.report import Report
+from foxfire.tracing import Trace
+
+__all__ = ["Session", "check"]
+
+Model: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+
+class Session:
+    """A compiled model, which any number of threads may run at once.
+
+    Sessions that name no `devices` share one device for each `backend` and number of `threads`. With `batching`,
+    calls that are waiting at the same time are computed together, if the model's rows are independent.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        backend: str = "cpu",
+        threads: int | None = None,
+        *,
+        devices: Sequence[str] | None = None,
+        plan: PlanSource | os.PathLike[str] = None,
+        batching: bool = False,
+    ) -> None:
+        host = _host(backend, threads, devices)
+        name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+        self._network = host.add(
+            load(model), name=name, plan=read_plan(plan), batching=Batching() if batching else None
+        )
+        self._release = weakref.finalize(self, self._network.release if devices is None else host.close)
+        self._release.atexit = False
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def report(self) -> Report:
+        """How and where each node runs."""
+        return self._network.report
+
+    def get_inputs(self) -> list[ValueSpec]:
+        """The inputs that a run must give."""
+        return [spec for spec in self._network.inputs if spec.required or spec.declared.kind == "optional"]
+
+    def get_overridable_initializers(self) -> list[ValueSpec]:
+        """The inputs that have a default value in the model."""
+        needed = self.get_inputs()
+        return [spec for spec in self._network.inputs if spec not in needed]
+
+    def get_outputs(self) -> list[ValueSpec]:
+        return list(self._network.outputs)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        priority: int = 0,
+        timeout: float | None = None,
+        trace: Trace | None = None,
+    ) -> list[Any]:
+        """The named outputs in that order, or all of them. A lower `priority` goes first; `timeout` is in seconds."""
+        network = self._network
+        outputs = network.prepare(input_feed, output_names, priority=priority, timeout=timeout, trace=trace).execute()
+        return [outputs[name] for name in output_names or [spec.name for spec in network.outputs]]
+
+    def close(self) -> None:
+        """Wait for the runs in progress and free the model, as collecting the Session would."""
+        self._release()
+
+
+def check(
+    model: Model,
+    backend: str = "cpu",
+    threads: int | None = None,
+    *,
+    devices: Sequence[str] | None = None,
+    plan: PlanSource | os.PathLike[str] = None,
+) -> Report:
+    """What a Session with these arguments would do, found without compiling or reading large weights.
+
+    A fault in the model is not raised: it is the report's status.
+    """
+    host, plan = _host(backend, threads, devices), read_plan(plan)
+    try:
+        return host.check(load(model, weights=False), plan)
+    except FoxfireError as error:
+        return Report(error.status, error.message)
+
+
+def _host(backend: str, threads: int | None, devices: Sequence[str] | None) -> HostManager:
+    if not isinstance(backend, str):
+        raise FoxfireError(Status.INVALID_PROPERTY, f"backend must be a name such as 'cpu', got {backend!r}")
+    if devices is None:
+        return shared_host(backend, threads)
+    if backend != "cpu":
+        raise FoxfireError(Status.INVALID_PROPERTY, "give either backend or devices: each device names its backend")
+    return HostManager(devices, threads=threads, max_queue=1 << 16)
