@@ -1,0 +1,92 @@
+"""Matrix products, Einsum and determinants."""
+
+import math
+import string
+
+import numpy as np
+
+from foxfire.dtypes import Array
+from foxfire.errors import FoxfireError, Status
+from foxfire.kernels.common import broadcast_shape, in_float32, mismatch
+from foxfire.kernels.registry import kernel
+from foxfire.limits import LIMITS, check_tensor_size
+
+
+@kernel("MatMul")
+@in_float32
+def matmul(a: Array, b: Array) -> Array:
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise mismatch(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    shape = broadcast_shape(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + columns
+    check_tensor_size(shape, a.itemsize)
+    if a.ndim > 2 and b.ndim == 2:  # One large product is quicker than a stack of small ones.
+        a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    return np.matmul(_for_blas(a), _for_blas(b)).reshape(shape)
+
+
+def _for_blas(x: Array) -> Array:
+    """NumPy leaves BLAS for a slow loop unless rows or columns are contiguous and in order."""
+    strides = x.strides[-2:]
+    return x if min(strides) == x.itemsize else np.ascontiguousarray(x)
+
+
+@kernel("Gemm", since=7)
+@in_float32
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    if b.ndim != 2:
+        raise mismatch(f"B must have rank 2, got shape {list(b.shape)}")
+    y = matmul(a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
+    if alpha != 1:
+        y = alpha * y
+    if c is not None and beta != 0:
+        if broadcast_shape(y.shape, c.shape) != y.shape:
+            raise mismatch(f"C of shape {list(c.shape)} does not broadcast to {list(y.shape)}")
+        y = y + (c if beta == 1 else beta * c)
+    return y.astype(a.dtype, copy=False)
+
+
+@kernel("Einsum", since=12)
+@in_float32
+def einsum(*inputs: Array, equation: str) -> Array:
+    equation = equation.replace(" ", "")
+    check_tensor_size(_einsum_dimensions(equation, inputs), inputs[0].itemsize)
+    # Pairwise products go through BLAS. The number bounds the elements of an intermediate result.
+    strategy = ("greedy", LIMITS.max_tensor_bytes // inputs[0].itemsize) if len(inputs) > 1 else False
+    return np.einsum(equation, *inputs, optimize=strategy).astype(inputs[0].dtype, copy=False)
+
+
+def _einsum_dimensions(equation: str, inputs: tuple[Array, ...]) -> list[int]:
+    """The dimensions of the result, in no particular order."""
+    left, arrow, right = equation.partition("->")
+    terms = left.split(",")
+    if len(terms) != len(inputs) or set(left.replace(",", "") + right) - set(string.ascii_letters + "."):
+        raise FoxfireError(Status.INVALID_MODEL, f"{equation!r} is not an equation for {len(inputs)} inputs")
+    sizes: dict[str, tuple[int, ...]] = {}
+    for term, x in zip(terms, inputs, strict=True):
+        head, ellipsis, tail = term.partition("...")
+        spare = x.ndim - len(head) - len(tail)
+        if spare < 0 or (spare and not ellipsis):
+            raise mismatch(f"term {term!r} does not fit shape {list(x.shape)}")
+        sizes["."] = broadcast_shape(sizes.get(".", ()), x.shape[len(head) : len(head) + spare])
+        for label, dim in zip(head + tail, x.shape[: len(head)] + x.shape[len(head) + spare :], strict=True):
+            sizes[label] = broadcast_shape(sizes.get(label, ()), (dim,))
+    kept = set(right) if arrow else {label for label in sizes if label == "." or left.count(label) == 1}
+    return [dim for label in kept for dim in sizes.get(label, ())]
+
+
+@kernel("Det", since=11)
+@in_float32
+def det(x: Array) -> Array:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise mismatch(f"expected square matrices, got shape {list(x.shape)}")
+    return np.linalg.det(x)
