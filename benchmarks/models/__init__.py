@@ -52,5 +52,12 @@ MODELS = {
         Model("vit", "core", {"b1": 1.0}),
         # It rounds its activations to 8 bits, so a last-bit difference in a float can move one by a whole step.
         Model("minilm-int8", "core", {"b1s128": 1.0}, tolerance=0.1),
+        Model("distilgpt2", "families", {"prompt32": 0.7, "token65": 0.7}),
+        Model("whisper-tiny", "families", {"30s": 0.7}),
+        Model("detr", "families", {"320x416": 0.7}),
+        Model("piper", "families", {"phrase": 0.7}),
+        Model("mobilenet", "families", {"b1": 0.7}),
+        Model("wav2vec2", "held-out", {"2s": 0.7}),
+        Model("dinov2-small", "held-out", {"b1": 0.7}),
     )
 }

@@ -1,0 +1,68 @@
+# Each target installs what it needs: into .venv, or into .venv-full where that includes PyTorch.
+PYTHON ?= python3
+BIN := .venv/bin
+FULL := .venv-full/bin
+PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+
+# ONNX Runtime, the oracle of the tests, would otherwise report its use to Microsoft.
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: help demo test test-slow test-models lint format models bench clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+demo: .venv/installed ## Start a server and classify digits through it
+	$(BIN)/foxfire demo
+
+test: .venv/installed-test ## The tests that need no model download
+	$(BIN)/python $(PYTEST)
+
+test-slow: .venv-full/installed ## Conformance, fuzzing, faults and installation
+	$(FULL)/python $(PYTEST) -m 'slow and not models'
+
+test-models: models ## The tests on large models
+	$(FULL)/python $(PYTEST) -m models
+
+lint: .venv/installed-lint ## Style, types, import layers and generated stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python proto/generate.py --check
+
+format: .venv/installed-lint ## Format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+models: .venv-full/installed ## Download and export the large models that the cache lacks
+	$(FULL)/python -m benchmarks.models
+
+bench: models ## Speed beside ONNX Runtime and OpenVINO
+	$(FULL)/pip install -q --no-deps openvino  # Its dependencies include a telemetry package.
+	$(FULL)/python -m benchmarks.speed
+
+clean: ## Remove the environments and what was built
+	rm -rf .venv .venv-* build dist
+
+.PRECIOUS: %/bin/pip
+%/bin/pip:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Foxfire needs Python 3.11 or later; set PYTHON")'
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install -q 'pip>=25.1'
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/installed-test: .venv/installed
+	$(BIN)/pip install -q -e . --group test
+	@touch $@
+
+.venv/installed-lint: .venv/installed-test
+	$(BIN)/pip install -q --group lint
+	@touch $@
+
+.venv-full/installed: pyproject.toml | $(FULL)/pip
+	$(FULL)/pip install -q -e . --group test --group models
+	@touch $@

@@ -1,0 +1,33 @@
+import warnings
+from collections.abc import Sequence
+
+import click
+import numpy as np
+
+from benchmarks.models import GROUPS, MODELS, Model
+
+
+def build(model: Model) -> None:
+    from benchmarks.models.recipes import RECIPES  # PyTorch is needed only when a model is missing.
+
+    model.file.parent.mkdir(parents=True, exist_ok=True)
+    draft = model.file.with_name("draft.onnx")
+    with warnings.catch_warnings(action="ignore"):  # Tracing warns of every Python branch that it passes.
+        cases = RECIPES[model.name](draft)
+    for case, feed in cases.items():
+        np.savez(draft.with_name(f"{case}.npz"), allow_pickle=False, **feed)
+    draft.rename(model.file)  # Last, so that an interrupted build is done again.
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *MODELS]))
+def main(names: Sequence[str]) -> None:
+    """Build the named models and groups that the cache lacks; by default, core and families."""
+    for model in MODELS.values():
+        if {model.name, model.group} & set(names or ("core", "families")):
+            if not model.file.exists():
+                build(model)
+            click.echo(model.file)
+
+
+main(prog_name="python -m benchmarks.models")

@@ -1,0 +1,131 @@
+"""`foxfire run`: one inference, or the replay of saved ones."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from foxfire.errors import FoxfireError, Status
+from foxfire.tracing import Trace
+from foxfire_server.cli import options
+from foxfire_server.cli.common import json_option, print_json, print_table
+
+if TYPE_CHECKING:
+    from foxfire.host.manager import Network
+
+_SHOWN = 6
+
+
+@click.command("run")
+@options.model_argument
+@options.input_options
+@click.option("--output", "-o", "outputs", multiple=True, help="Return this output or intermediate value. Repeatable.")
+@click.option("--save", type=Path, metavar="FILE.npz", help="Write the outputs to this file.")
+@click.option("--trace", "trace_file", type=Path, metavar="FILE.json", help="Write a trace that Perfetto opens.")
+@click.option("--tolerance", type=click.FloatRange(0), help="Against saved outputs, as in compare.")
+@options.device_option
+@options.threads_option
+@options.plan_option
+@json_option
+def command(
+    model: Path,
+    inputs: Sequence[str],
+    shapes: options.Shapes,
+    outputs: Sequence[str],
+    save: Path | None,
+    trace_file: Path | None,
+    tolerance: float | None,
+    devices: Sequence[str],
+    threads: int | None,
+    plan: str | None,
+    as_json: bool,
+) -> None:
+    """Run a model once, or replay saved runs.
+
+    INPUT is a .npz, .npy, .pb or .json file, NAME=FILE, or a test_data_set folder, whose saved outputs are
+    compared too. MODEL may be a folder with model.onnx and such folders, as a capture is: then each is replayed.
+    """
+    from foxfire.graph.loader import load
+    from foxfire.host.manager import HostManager
+    from foxfire.host.plan import read_plan
+    from foxfire_server.divergence import default_tolerance
+
+    saved = _saved_runs(model) if model.is_dir() and not inputs and not shapes else []
+    if len(saved) > 1 and (save or trace_file):
+        raise click.UsageError(f"--save and --trace take one run: name one of the {len(saved)} in the folder as INPUT")
+    function = load(model / "model.onnx" if model.is_dir() else model, extra_outputs=outputs)
+    tolerance = default_tolerance(function) if tolerance is None else tolerance
+    matched = True
+    with HostManager(devices, threads=threads) as host:
+        network = host.add(function, name=model.stem, plan=read_plan(plan))
+        for arguments in [[str(folder)] for folder in saved] or [list(inputs)]:
+            feed = options.gather_inputs(function.inputs, arguments, shapes)
+            values = _run(network, feed, outputs, save, trace_file)
+            errors = _errors_against_saved(network, values, arguments)
+            matched &= all(error <= tolerance for error in errors.values())
+            _show(values, errors, tolerance, arguments[0] if saved else None, as_json)
+    if not matched:
+        click.echo(f"error: outputs differ from the saved ones by more than {tolerance:g}", err=True)
+        raise SystemExit(1)
+
+
+def _saved_runs(folder: Path) -> list[Path]:
+    return sorted(folder.glob("test_data_set_*"), key=lambda path: (len(path.name), path.name))
+
+
+def _run(
+    network: "Network", feed: dict[str, Any], outputs: Sequence[str], save: Path | None, trace_file: Path | None
+) -> dict[str, Any]:
+    from foxfire_server.cli.values import save_npz
+
+    if save and save.suffix != ".npz":
+        raise FoxfireError(Status.INVALID_PROPERTY, f"--save writes .npz, got {str(save)!r}; for JSON use --json")
+    trace = Trace()
+    try:
+        values = network.run(feed, outputs, trace=trace if trace_file else None)
+    finally:
+        if trace_file:
+            trace.save(trace_file)
+    if save:
+        save_npz(save, values)
+    return values
+
+
+def _errors_against_saved(network: "Network", values: dict[str, Any], arguments: Sequence[str]) -> dict[str, float]:
+    from foxfire_server.cli.values import read_data_set
+    from foxfire_server.comparison import relative_error
+
+    if len(arguments) != 1 or not Path(arguments[0]).is_dir():
+        return {}
+    expected = read_data_set(Path(arguments[0]), "output", network.outputs)
+    return {name: relative_error(value, expected[name]) for name, value in values.items() if name in expected}
+
+
+def _show(values: dict[str, Any], errors: dict[str, float], tolerance: float, run: str | None, as_json: bool) -> None:
+    from foxfire.dtypes import describe
+    from foxfire_server.cli.values import to_json
+
+    if as_json:
+        result: dict[str, Any] = {"outputs": {name: to_json(value) for name, value in values.items()}}
+        if errors:
+            result |= {"errors": errors, "match": max(errors.values()) <= tolerance}
+        print_json(result | ({"run": run} if run else {}))
+        return
+    if run:
+        click.echo(f"\n{click.format_filename(run)}")
+    rows = [[name, describe(value), _preview(value)] for name, value in values.items()]
+    if errors:
+        rows = [[*row, f"{errors[row[0]]:.2g}" if row[0] in errors else ""] for row in rows]
+    print_table(["output", "type", "values", *["error"] * bool(errors)], rows)
+
+
+def _preview(value: Any) -> str:
+    from foxfire_server.cli.values import to_json
+
+    if not hasattr(value, "shape"):
+        text = json.dumps(to_json(value), ensure_ascii=False)
+        return text if len(text) <= 72 else f"{text[:68]} ..."
+    shown = [f"{item:.5g}" if isinstance(item, float) else repr(item) for item in value.ravel()[:_SHOWN].tolist()]
+    return " ".join(shown) + (" ..." if value.size > _SHOWN else "")
