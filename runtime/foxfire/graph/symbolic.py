@@ -227,7 +227,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 def _extreme(kind: str, dims: Sequence[Dim]) -> Dim:
     choose, sign = (min, -1) if kind == "min" else (max, 1)
     kept: list[Dim] = []
-    for dim in dict.fromkeys(each for dim in dims for each in operands_of(dim, kind)):
+    for dim in dict.fromkeys(each for given in dims for each in operands_of(given, kind)):
         if len(kept) > 8:  # Comparing every pair would be quadratic.
             return _extreme_atom(kind, choose, tuple(dims))
         if not any(is_nonnegative(sign * (other - dim)) for other in kept):

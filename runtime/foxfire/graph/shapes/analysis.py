@@ -1,0 +1,178 @@
+"""Walks a graph, applies each node's rule, and handles the operators that hold subgraphs."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from foxfire.errors import FoxfireError
+from foxfire.graph.function import Function
+from foxfire.graph.shapes import elementwise, extensions, indexing, layout, numeric, windows  # noqa: F401
+from foxfire.graph.shapes.element_types import element_type
+from foxfire.graph.shapes.facts import INTEGER_RANGES, Info, Shape, Shapes
+from foxfire.graph.shapes.site import OVERFLOW, RULES, Site, UnknownError, replaced
+from foxfire.graph.symbolic import Dim, symbol, symbols_of
+
+# What a rule raises when it meets attributes or inputs that make no sense.
+_NONSENSE = (UnknownError, ValueError, LookupError, TypeError, ArithmeticError, AttributeError, FoxfireError)
+# A loop's body is analysed until its shapes settle. These bound the repeats, which multiply with nesting.
+_MAX_PASSES = 3
+_MAX_REPEATED_DEPTH = 2
+
+Partial = Sequence[Dim | None] | None
+
+
+def analyze(function: Function) -> Shapes:
+    """Each dynamic dimension of an input has its own symbol; no other declared shape is trusted."""
+    analysis = _Analysis(function)
+    for value, spec in zip(function.graph.inputs, function.inputs, strict=True):
+        declared = spec.declared
+        if declared.kind == "tensor":
+            shape = declared.shape and [dim if isinstance(dim, int) and dim >= 0 else None for dim in declared.shape]
+            analysis.define(value, ir.DataType(declared.code) if declared.code else None, shape)
+        else:
+            analysis.define(value, None, None)
+    analysis.visit(function.graph)
+    return analysis.shapes
+
+
+class _Analysis:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.shapes = Shapes(function.graph)
+        self.loop_depth = 0
+        self.assumptions = 0
+        self.control = {("", "If"): self._if, ("", "Loop"): self._loop, ("", "Scan"): self._scan}
+
+    def define(self, value: ir.Value, dtype: ir.DataType | None, shape: Partial, contents: Shape | None = None) -> None:
+        """Record a value, with a new symbol for each dimension that is None."""
+        dims = None
+        if shape is not None:
+            dims = tuple(self._fresh(value, axis) if dim is None else dim for axis, dim in enumerate(shape))
+        self.shapes.infos[value] = Info(dtype, dims, contents if dtype in INTEGER_RANGES else None)
+
+    def _fresh(self, value: ir.Value, axis: int) -> Dim:
+        fresh = symbol(f"{value.name}[{axis}]#{len(self.shapes.sources)}")
+        self.shapes.sources[fresh] = value, axis
+        return fresh
+
+    def visit(self, graph: ir.Graph) -> None:
+        for node in graph:
+            self._visit_node(node)
+
+    def _visit_node(self, node: ir.Node) -> None:
+        site = Site(node, self.function.opset(node), self.shapes)
+        apply = self.control.get((node.domain, node.op_type)) or RULES.get((node.domain, node.op_type))
+        try:
+            if apply is not None:
+                apply(site)
+        except _NONSENSE:
+            site.outputs, site.guards = [], [guard for guard in site.guards if not guard.assumed]
+        complete = site.complete and bool(site.outputs)
+        for index, value in enumerate(node.outputs):
+            dtype, shape, contents = site.outputs[index] if index < len(site.outputs) else (None, None, None)
+            if not value.name and not value.uses():  # An optional output that is left out has nothing to read.
+                self.define(value, None, None)
+                continue
+            dtype = dtype or element_type(site, index)
+            complete = complete and dtype is not None and shape is not None and None not in shape
+            self.define(value, dtype, shape, contents)
+        self.shapes.conditions[node] = site.guards
+        self.assumptions += sum(guard.assumed and guard.message != OVERFLOW for guard in site.guards)
+        if complete:
+            self.shapes.parameters[node] = site.parameters
+        else:
+            self.shapes.parameters.pop(node, None)
+
+    def _visit_body(self, graph: ir.Graph, inputs: Sequence[tuple[ir.DataType | None, Partial]]) -> list[Info]:
+        """The outputs of a subgraph, with None for each dimension that cannot be told from outside it."""
+        known, assumptions = len(self.shapes.sources), self.assumptions
+        for value, (dtype, shape) in zip(graph.inputs, inputs, strict=True):
+            self.define(value, dtype, shape)
+        self.visit(graph)
+        sources = reversed(self.shapes.sources)
+        inner = {next(sources) for _ in range(len(self.shapes.sources) - known)}
+        # A body may be interpreted, and then nothing checks what its shapes assumed.
+        trusted = self.assumptions == assumptions
+
+        def outer(dims: Shape | None) -> tuple[Dim | None, ...] | None:
+            return dims and tuple(dim if trusted and inner.isdisjoint(symbols_of(dim)) else None for dim in dims)
+
+        infos = [self.shapes[value] for value in graph.outputs]
+        return [Info(info.dtype, outer(info.shape), outer(info.contents)) for info in infos]  # type: ignore[arg-type]
+
+    def _if(self, site: Site) -> None:
+        then, otherwise = (self._visit_body(site.attribute(name), []) for name in ("then_branch", "else_branch"))
+        if isinstance(condition := site.scalar(0), int):
+            then = otherwise = then if condition else otherwise
+        for a, b in zip(then, otherwise, strict=True):
+            if a.dtype != b.dtype or a.dtype is None:
+                site.output(None)
+                continue
+            same = a == b and a.contents is not None and None not in a.contents
+            site.output(_agreed(a.shape, b.shape), a.contents if same else None, a.dtype)
+
+    def _iterate(
+        self, site: Site, before: list[Info], carried: list[Info], after: list[Info], skipped: int
+    ) -> list[Info]:
+        """Find what every iteration keeps of the carried values, output that, and give the body's other outputs."""
+        self.loop_depth += 1
+        passes = _MAX_PASSES if self.loop_depth <= _MAX_REPEATED_DEPTH else 0
+        state: list[tuple[ir.DataType | None, Partial]] = [(info.dtype, info.shape) for info in carried]
+        known = len(self.shapes.sources)
+        try:
+            for attempt in range(passes + 1):
+                if attempt == passes:
+                    state = [(None, None)] * len(state)
+                while len(self.shapes.sources) > known:
+                    self.shapes.sources.popitem()
+                inputs = [*(info[:2] for info in before), *state, *(info[:2] for info in after)]
+                results = self._visit_body(site.attribute("body"), inputs)[skipped:]
+                kept: list[tuple[ir.DataType | None, Partial]] = [
+                    (dtype, _agreed(shape, result.shape)) if dtype == result.dtype else (None, None)
+                    for (dtype, shape), result in zip(state, results[: len(state)], strict=True)
+                ]
+                if kept == state:
+                    break
+                state = kept
+        finally:
+            self.loop_depth -= 1
+        for dtype, shape in state:
+            site.output(shape, dtype=dtype)
+        return results[len(state) :]
+
+    def _loop(self, site: Site) -> None:
+        carried = [site.info(index) for index in range(2, len(site.inputs))]
+        # The condition may be a scalar or have one element, and may change between the two.
+        counters = [Info(ir.DataType.INT64, ()), Info(ir.DataType.BOOL)]
+        trips = site.scalar(0) if site.has(0) else 1
+        runs = isinstance(trips, int) and trips > 0 and (not site.has(1) or site.scalar(1) == 1)
+        for result in self._iterate(site, counters, carried, [], skipped=1):
+            # After no iterations there is nothing to stack, so not even the rank is certain.
+            site.output((None, *result.shape) if runs and result.shape is not None else None, dtype=result.dtype)
+
+    def _scan(self, site: Site) -> None:
+        if site.opset < 9:
+            return
+        count = site.attribute("num_scan_inputs")
+        states = len(site.inputs) - count
+        slices, lengths = [], []
+        for index, given in enumerate(site.attribute("scan_input_axes", [0] * count), states):
+            shape = site.shape(index)
+            (axis,) = site.axes([given], len(shape))
+            slices.append(Info(site.info(index).dtype, shape[:axis] + shape[axis + 1 :]))
+            lengths.append(site.equal(lengths[0], shape[axis], "the scanned lengths") if lengths else shape[axis])
+        results = self._iterate(site, [], [site.info(index) for index in range(states)], slices, skipped=0)
+        if results:
+            site.assume_nonnegative(lengths[-1] - 1, "there is nothing to scan")
+        for result, given in zip(results, site.attribute("scan_output_axes", [0] * len(results)), strict=True):
+            if result.shape is None:
+                site.output(None, dtype=result.dtype)
+                continue
+            (axis,) = site.axes([given], len(result.shape) + 1)
+            site.output(replaced(result.shape, axis, lengths[-1], *result.shape[axis : axis + 1]), dtype=result.dtype)
+
+
+def _agreed(a: Partial, b: Partial) -> Partial:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))

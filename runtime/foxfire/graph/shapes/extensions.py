@@ -1,0 +1,1 @@
+"""Rules for ai.onnx.ml, com.microsoft and ai.foxfire."""

@@ -1,0 +1,197 @@
+"""Rules for convolutions, pools and other operators on images."""
+
+import math
+from fractions import Fraction
+
+from foxfire.graph.shapes.elementwise import require_scalars
+from foxfire.graph.shapes.facts import Shape
+from foxfire.graph.shapes.parameters import Window
+from foxfire.graph.shapes.site import Site, UnknownError, rule
+from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum, product
+
+
+def _given_window(site: Site, kernel: Shape) -> Window:
+    """The window as the attributes give it, before `auto_pad`."""
+    rank = len(kernel)
+    strides, dilations = (tuple(site.attribute(name) or [1] * rank) for name in ("strides", "dilations"))
+    pads = tuple(site.attribute("pads") or [0] * 2 * rank)
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
+        site.refuse(f"strides, dilations and pads do not fit {rank} spatial axes")
+    mode = _auto_pad(site)
+    if min(strides + dilations) < 1 or min(pads) < 0 or (mode != "NOTSET" and any(pads)):
+        raise UnknownError
+    for size in kernel:
+        site.require_nonnegative(size - 1, "the kernel is empty")
+    return Window(kernel, strides, dilations, pads[:rank], pads[rank:])
+
+
+def _auto_pad(site: Site) -> str:
+    mode = site.attribute("auto_pad") or "NOTSET"
+    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise UnknownError
+    return mode
+
+
+def _slide(site: Site, image: Shape, kernel: Shape) -> Shape:
+    """The number of window positions along each axis."""
+    window, mode, ceil = _given_window(site, kernel), _auto_pad(site), site.attribute("ceil_mode", 0)
+    axes = []
+    for size, taps, stride, dilation, begin, end in zip(image, *window, strict=True):
+        reach = (taps - 1) * dilation + 1
+        if mode.startswith("SAME"):
+            site.assume_nonnegative(size - 1, "the image is empty")
+            count = ceil_div(size, stride)
+            total = maximum((count - 1) * stride + reach - size, 0)
+            begin = (total + (mode == "SAME_LOWER")) // 2
+            end = total - begin
+        else:
+            spare = size + begin + end - reach + (stride - 1 if ceil and mode == "NOTSET" else 0)
+            message = "a window of {} does not fit an axis of {} with its padding"
+            site.assume_nonnegative(spare, message, reach, size)
+            count = spare // stride + 1
+            if isinstance(count, int) and count < 1:
+                raise UnknownError
+            if ceil and mode == "NOTSET":  # The last window may not start in the padding.
+                site.assume_nonnegative(minimum(reach - 1 - end, size - 1), message, reach, size)
+                count = minimum(count, ceil_div(size + begin, stride))
+        axes.append((count, begin, end))
+    counts, begins, ends = zip(*axes, strict=True)
+    site.parameters["window"] = window._replace(begins=begins, ends=ends)
+    return counts
+
+
+def _filter(site: Site, index: int) -> Shape:
+    weights = site.shape(index, len(site.shape(0, min_rank=3)))
+    if given := site.attribute("kernel_shape"):
+        site.equal_shapes(tuple(given), weights[2:], "kernel_shape and the weights' shape")
+    return weights
+
+
+@rule("Conv ConvInteger QLinearConv")
+def conv(site: Site) -> None:
+    weights_at, bias_at = {"QLinearConv": (3, 8), "ConvInteger": (1, 4)}.get(site.node.op_type, (1, 2))
+    (filters, depth, *kernel), group = _filter(site, weights_at), site.attribute("group", 1)
+    batch, channels, *image = site.shape(0)
+    site.divide(filters, group, "the number of filters")
+    site.equal(channels, depth * group, "the input's and the weights' channels")
+    if site.has(bias_at):
+        site.equal_shapes(site.shape(bias_at), (filters,), "the bias's size and the number of filters")
+    if site.node.op_type in ("ConvInteger", "QLinearConv"):
+        require_scalars(site, *((2,) if weights_at == 1 else (1, 2, 6, 7)))
+        for index in filter(site.has, (3,) if weights_at == 1 else (4, 5)):
+            site.broadcast_to((product(site.shape(index)),), (filters,))
+    dtype = site.info(0).dtype if site.node.domain else None
+    site.output([batch, filters, *_slide(site, tuple(image), tuple(kernel))], dtype=dtype)
+
+
+@rule("ConvTranspose")
+def conv_transpose(site: Site) -> None:
+    (depth, filters, *kernel), group = _filter(site, 1), site.attribute("group", 1)
+    batch, channels, *image = site.shape(0)
+    site.divide(site.equal(channels, depth, "the input's and the weights' channels"), group, "the channels")
+    if site.has(2):
+        site.equal_shapes(site.shape(2), (filters * group,), "the bias's size and the number of filters")
+    window, mode, rank = _given_window(site, tuple(kernel)), _auto_pad(site), len(image)
+    extras = site.attribute("output_padding") or [0] * rank
+    wanted = (site.attribute("output_shape") or [None] * rank)[-rank:]
+    axes = []
+    for size, extra, count, taps, stride, dilation, begin, end in zip(image, extras, wanted, *window, strict=True):
+        site.assume_nonnegative(minimum(size - 1, extra), "the image is empty, or output_padding is negative")
+        full = (size - 1) * stride + (taps - 1) * dilation + 1 + extra
+        if count is None and not mode.startswith("SAME"):
+            count = full - begin - end
+        else:
+            count = size * stride if count is None else count
+            begin = (maximum(full - count, 0) + (mode != "SAME_UPPER")) // 2
+            end = full - count - begin
+        axes.append((site.size(count), begin, end))
+    counts, begins, ends = zip(*axes, strict=True)
+    site.parameters["window"] = window._replace(begins=begins, ends=ends)
+    site.output([batch, filters * group, *counts])
+
+
+@rule("MaxPool AveragePool LpPool")
+def pool(site: Site) -> None:
+    kernel = tuple(site.attribute("kernel_shape"))
+    shape = site.shape(0, len(kernel) + 2)
+    result = shape[:2] + _slide(site, shape[2:], kernel)
+    site.output(result)
+    site.output(result)
+
+
+@rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
+def global_pool(site: Site) -> None:
+    shape = site.shape(0, min_rank=2)
+    ones, zeros = (1,) * len(shape[2:]), (0,) * len(shape[2:])
+    site.assume_nonnegative(product(shape[2:]) - 1, "the image is empty")
+    site.parameters.update(window=Window(shape[2:], ones, ones, zeros, zeros), axes=tuple(range(2, len(shape))))
+    site.output(shape[:2] + ones)
+
+
+def _scaled(size: Dim, scale: float) -> Dim | None:
+    """floor(size * scale), unless it could depend on the precision of the product."""
+    if not 0 < scale < math.inf:
+        raise UnknownError
+    ratio = Fraction(scale)
+    count = size * ratio.numerator // ratio.denominator
+    if ratio.denominator <= 256:
+        return count
+    return count if isinstance(size, int) and math.floor(size * scale * (1 + 2e-7)) == count else None
+
+
+@rule("Resize Upsample")
+def resize(site: Site) -> None:
+    shape = site.shape(0)
+    axes = site.axes(site.attribute("axes") or range(len(shape)), len(shape))
+    sizes = list[Dim | None]([None] * len(axes))
+    if site.has(3) and site.info(3).shape != (0,):
+        if not site.is_dynamic(3) and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch":
+            sizes = list(map(site.size, site.contents(3)))
+    elif site.attribute("coordinate_transformation_mode") != "tf_crop_and_resize":
+        scales = site.attribute("scales", site.constant(1 if site.opset < 11 else 2))
+        if scales is not None:
+            sizes = [_scaled(shape[axis], float(scale)) for axis, scale in zip(axes, scales, strict=True)]
+    result = list[Dim | None](shape)
+    for axis, size in zip(axes, sizes, strict=True):
+        result[axis] = size
+        if size is not None and size != shape[axis]:
+            site.assume_nonnegative(minimum(shape[axis], size) - 1, "cannot resize {} to {}", shape[axis], size)
+    site.output(result)
+
+
+@rule("GridSample")
+def grid_sample(site: Site) -> None:
+    shape = site.shape(0, min_rank=3)
+    grid = site.shape(1, len(shape))
+    site.equal(grid[-1], len(shape) - 2, "the grid's coordinates and the spatial axes")
+    site.output([site.equal(shape[0], grid[0], "the batch sizes"), shape[1], *grid[1:-1]])
+
+
+@rule("AffineGrid")
+def affine_grid(site: Site) -> None:
+    if site.is_dynamic(1):
+        return
+    image = [site.size(dim) for dim in site.contents(1)[2:]]
+    site.output([site.equal(site.shape(0, 3)[0], site.contents(1)[0], "the batch sizes"), *image, len(image)])
+
+
+@rule("RoiAlign MaxRoiPool")
+def roi_pool(site: Site) -> None:
+    size = site.attribute("pooled_shape") or [site.attribute("output_height", 1), site.attribute("output_width", 1)]
+    site.output([site.shape(1, 2)[0], site.shape(0, 4)[1], *map(site.size, size)])
+
+
+@rule("DeformConv")
+def deform_conv(site: Site) -> None:
+    site.output([site.shape(0)[0], site.shape(1)[0], *site.shape(2, len(site.shape(0)))[2:]])
+
+
+@rule("MaxUnpool")
+def max_unpool(site: Site) -> None:
+    site.output_of_rank(len(site.shape(0)))
+
+
+@rule("Col2Im")
+def col2im(site: Site) -> None:
+    batch, columns, _ = site.shape(0, 3)
+    site.output([batch, columns // product(site.contents(2)), *map(site.size, site.contents(1))])
