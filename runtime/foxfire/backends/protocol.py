@@ -1,7 +1,7 @@
 """What the host asks of a backend."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -38,11 +38,14 @@ class RunContext:
     def __init__(self, trace: Trace | None = None) -> None:
         self.trace = trace
         self.cancel_flag = ctypes.c_int32(0)  # Generated code reads this between chunks.
+        self.on_cancel: Callable[[], None] | None = None  # For a runtime that must be told instead.
         self._cause: FoxfireError | None = None
 
     def cancel(self, cause: FoxfireError) -> None:
         self._cause = self._cause or cause
         self.cancel_flag.value = 1
+        if self.on_cancel is not None:
+            self.on_cancel()
 
     def raise_if_cancelled(self) -> None:
         if self._cause is not None:
