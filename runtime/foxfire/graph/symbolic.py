@@ -9,9 +9,9 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, Union
 
-Dim: TypeAlias = "int | Expr"
+Dim: TypeAlias = Union[int, "Expr"]
 Bounds: TypeAlias = tuple[float, float]  # Integers, or infinite.
 Monomial: TypeAlias = tuple["Atom", ...]
 Terms: TypeAlias = dict[Monomial, int]
@@ -274,7 +274,7 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
     return -_floor_div(-a, b)
 
 
-def exact_div(a: Dim, b: Dim) -> "Dim | None":
+def exact_div(a: Dim, b: Dim) -> Dim | None:
     """The polynomial q for which a == q * b, if there is one. It is a // b wherever b is not zero."""
     if b == 0:
         return None
