@@ -41,11 +41,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     click.secho(heading, bold=True)
     for line in body:
         click.echo(line)
-
-
-def format_bytes(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} GiB"
