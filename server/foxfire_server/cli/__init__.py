@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from foxfire.errors import FoxfireError, Status
-from foxfire_server.cli.common import print_json, printable, wants_json
+from foxfire_server.cli.common import print_refusal, printable, wants_json
 
 __all__ = ["main"]
 
@@ -32,19 +32,16 @@ class _Commands(click.Group):
             click.echo(f"error: {printable(error.format_message().rstrip('.'))}; {hint}", err=True)
             ctx.exit(2)
         except FoxfireError as error:
-            _refuse(ctx, error.status, error.message)
+            refusal = error
         except BrokenPipeError:
             raise  # Click ends quietly when the reader of a pipe has gone.
         except OSError as error:
             cause = error.strerror or str(error)
-            _refuse(ctx, Status.NO_SYSTEM_RESOURCES, f"{error.filename}: {cause}" if error.filename else cause)
-
-
-def _refuse(ctx: click.Context, status: Status, message: str) -> None:
-    if wants_json(ctx):
-        print_json({"status": status.name, "message": message})
-    click.echo(f"error: {printable(message)} ({status.name})", err=True)
-    ctx.exit(1)
+            refusal = FoxfireError(
+                Status.NO_SYSTEM_RESOURCES, f"{error.filename}: {cause}" if error.filename else cause
+            )
+        print_refusal(refusal, wants_json(ctx))
+        ctx.exit(1)
 
 
 @click.group("foxfire", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -13,7 +13,7 @@ from click.core import ParameterSource
 from foxfire.errors import FoxfireError
 from foxfire.report import NodeReport, Report
 from foxfire_server.cli import options
-from foxfire_server.cli.common import json_option, print_json, print_table, printable
+from foxfire_server.cli.common import json_option, print_json, print_refusal, print_table, printable
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _LOCAL = ("devices", "threads")
@@ -72,7 +72,7 @@ def command(
     else:
         show_report(report, summary)
     if not report.ok:
-        click.echo(f"error: {printable(report.message)} ({report.status.name})", err=True)
+        print_refusal(FoxfireError(report.status, report.message))
         ctx.exit(1)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from foxfire.errors import FoxfireError
+
 _JSON = "foxfire.json"
 
 
@@ -24,7 +26,14 @@ json_option = click.option(
 
 
 def print_json(result: object) -> None:
-    click.echo(json.dumps(result))
+    """JSON has no NaN or infinity, so they become the strings "NaN", "Infinity" and "-Infinity"."""
+    click.echo(json.dumps(json.loads(json.dumps(result), parse_constant=str)))
+
+
+def print_refusal(error: FoxfireError, as_json: bool = False, **members: str) -> None:
+    if as_json:
+        print_json(members | {"status": error.status.name, "message": error.message})
+    click.echo(f"error: {printable(error.message)} ({error.status.name})", err=True)
 
 
 def printable(text: object) -> str:

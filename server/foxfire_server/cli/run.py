@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from foxfire.errors import FoxfireError, Status
+from foxfire.errors import FoxfireError
 from foxfire.tracing import Trace
 from foxfire_server.cli import options
-from foxfire_server.cli.common import json_option, print_json, print_table
+from foxfire_server.cli.common import json_option, print_json, print_refusal, print_table, printable
 
 if TYPE_CHECKING:
     from foxfire.host.manager import Network
@@ -50,25 +50,44 @@ def command(
     from foxfire.graph.loader import load
     from foxfire.host.manager import HostManager
     from foxfire.host.plan import read_plan
+    from foxfire.observers.capture import check_version
+    from foxfire_server.cli.values import to_json
     from foxfire_server.divergence import default_tolerance
 
+    if save and save.suffix != ".npz":
+        raise click.UsageError(f"--save writes .npz, got {str(save)!r}; for JSON use --json")
+    if model.is_dir():
+        check_version(model)
     saved = _saved_runs(model) if model.is_dir() and not inputs and not shapes else []
     if len(saved) > 1 and (save or trace_file):
         raise click.UsageError(f"--save and --trace take one run: name one of the {len(saved)} in the folder as INPUT")
     function = load(model / "model.onnx" if model.is_dir() else model, extra_outputs=outputs)
     tolerance = default_tolerance(function) if tolerance is None else tolerance
-    matched = True
+    failures = 0
     with HostManager(devices, threads=threads) as host:
         network = host.add(function, name=model.stem, plan=read_plan(plan))
         for arguments in [[str(folder)] for folder in saved] or [list(inputs)]:
-            feed = options.gather_inputs(function.inputs, arguments, shapes)
-            values = _run(network, feed, outputs, save, trace_file)
-            errors = _errors_against_saved(network, values, arguments)
-            matched &= all(error <= tolerance for error in errors.values())
-            _show(values, errors, tolerance, arguments[0] if saved else None, as_json)
-    if not matched:
-        click.echo(f"error: outputs differ from the saved ones by more than {tolerance:g}", err=True)
-        raise SystemExit(1)
+            run = {"run": arguments[0]} if saved else {}
+            if saved and not as_json:
+                click.echo(f"\n{printable(arguments[0])}")
+            try:
+                feed = options.gather_inputs(function.inputs, arguments, shapes)
+                values = _run(network, feed, outputs, save, trace_file)
+                errors = _errors_against_saved(network, values, arguments)
+            except FoxfireError as error:  # A capture keeps failed runs too.
+                print_refusal(error, as_json, **run)
+                failures += 1
+                continue
+            match = all(error <= tolerance for error in errors.values())
+            if as_json:
+                result = {"outputs": {name: to_json(value) for name, value in values.items()}}
+                print_json(run | result | ({"errors": errors, "match": match} if errors else {}))
+            else:
+                _show(values, errors)
+            if not match:
+                click.echo(f"error: outputs differ from the saved ones by more than {tolerance:g}", err=True)
+                failures += 1
+    raise SystemExit(1 if failures else 0)
 
 
 def _saved_runs(folder: Path) -> list[Path]:
@@ -80,8 +99,6 @@ def _run(
 ) -> dict[str, Any]:
     from foxfire_server.cli.values import save_npz
 
-    if save and save.suffix != ".npz":
-        raise FoxfireError(Status.INVALID_PROPERTY, f"--save writes .npz, got {str(save)!r}; for JSON use --json")
     trace = Trace()
     try:
         values = network.run(feed, outputs, trace=trace if trace_file else None)
@@ -103,18 +120,9 @@ def _errors_against_saved(network: "Network", values: dict[str, Any], arguments:
     return {name: relative_error(value, expected[name]) for name, value in values.items() if name in expected}
 
 
-def _show(values: dict[str, Any], errors: dict[str, float], tolerance: float, run: str | None, as_json: bool) -> None:
+def _show(values: dict[str, Any], errors: dict[str, float]) -> None:
     from foxfire.dtypes import describe
-    from foxfire_server.cli.values import to_json
 
-    if as_json:
-        result: dict[str, Any] = {"outputs": {name: to_json(value) for name, value in values.items()}}
-        if errors:
-            result |= {"errors": errors, "match": max(errors.values()) <= tolerance}
-        print_json(result | ({"run": run} if run else {}))
-        return
-    if run:
-        click.echo(f"\n{click.format_filename(run)}")
     rows = [[name, describe(value), _preview(value)] for name, value in values.items()]
     if errors:
         rows = [[*row, f"{errors[row[0]]:.2g}" if row[0] in errors else ""] for row in rows]

@@ -19,6 +19,7 @@ from foxfire.dtypes import Value, ValueSpec, ValueType, describe
 from foxfire.errors import FoxfireError, Status
 
 _STRING = onnx.TensorProto.STRING
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}  # As --json prints them.
 _PROTOS: dict[str, tuple[Any, Any]] = {
     "tensor": (onnx.TensorProto, numpy_helper.to_array),
     "sequence": (onnx.SequenceProto, numpy_helper.to_list),
@@ -30,9 +31,9 @@ _PROTOS: dict[str, tuple[Any, Any]] = {
 def read_inputs(arguments: Sequence[str], specs: Sequence[ValueSpec]) -> dict[str, Any]:
     """Each argument is FILE, NAME=FILE or a folder. A value without a name goes to the next input that has none."""
     inputs: dict[str, Any] = {}
-    for argument in arguments:
-        name, equals, file = argument.partition("=")
-        if not equals or Path(argument).exists():
+    for argument in sorted(arguments, key=_is_unnamed):
+        name, _, file = argument.partition("=")
+        if _is_unnamed(argument):
             found = _read_file(Path(argument), [spec for spec in specs if spec.name not in inputs])
         else:
             spec = next((spec for spec in specs if spec.name == name), ValueSpec(name, ValueType()))
@@ -44,6 +45,10 @@ def read_inputs(arguments: Sequence[str], specs: Sequence[ValueSpec]) -> dict[st
             raise FoxfireError(Status.INVALID_NAME, f"input {min(twice)!r} is given twice")
         inputs |= found
     return inputs
+
+
+def _is_unnamed(argument: str) -> bool:
+    return "=" not in argument or Path(argument).exists()
 
 
 def read_data_set(folder: Path, role: str, specs: Sequence[ValueSpec]) -> dict[str, Any]:
@@ -135,7 +140,7 @@ def _read_proto(path: Path, specs: Sequence[ValueSpec], index: int) -> dict[str,
 
 
 def _read_json(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
-    document = json.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=_without_repeats)
+    document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     declared = {spec.name: spec.declared for spec in specs}
     if isinstance(document, dict) and "inputs" not in declared and _is_request(document):
         document = _without_repeats([(each["name"], each) for each in document["inputs"]])
@@ -180,6 +185,8 @@ def _from_json(value: Any, declared: ValueType) -> Any:
             raise ValueError(f"shape {shape} has {math.prod(shape)} elements, but its data has {data.size}")
         if not data.size and declared.code:  # Nested lists would lose the dimensions after an empty one.
             return np.empty(shape, onnx.helper.tensor_dtype_to_np_dtype(declared.code))
+        if declared.code != _STRING:
+            data.flat = [_NOT_FINITE.get(item, item) if isinstance(item, str) else item for item in data.flat]
         return data.reshape(shape).tolist()
     return value
 
