@@ -9,8 +9,8 @@ from foxfire.graph.function import Function
 from foxfire.graph.shapes import elementwise, extensions, indexing, layout, numeric, windows  # noqa: F401
 from foxfire.graph.shapes.element_types import element_type
 from foxfire.graph.shapes.facts import INTEGER_RANGES, Info, Shape, Shapes
-from foxfire.graph.shapes.site import OVERFLOW, RULES, Site, UnknownError, replaced
-from foxfire.graph.symbolic import Dim, symbol, symbols_of
+from foxfire.graph.shapes.site import OVERFLOW, RULES, Equalities, Site, UnknownError, replaced
+from foxfire.graph.symbolic import Dim, Expr, symbol, symbols_of
 
 # What a rule raises when it meets attributes or inputs that make no sense.
 _NONSENSE = (UnknownError, ValueError, LookupError, TypeError, ArithmeticError, AttributeError, FoxfireError)
@@ -21,14 +21,18 @@ _MAX_REPEATED_DEPTH = 2
 Partial = Sequence[Dim | None] | None
 
 
-def analyze(function: Function) -> Shapes:
-    """Each dynamic dimension of an input has its own symbol; no other declared shape is trusted."""
+def analyze(function: Function, rows: Expr | None = None) -> Shapes:
+    """Each dynamic dimension of an input has its own symbol; no other declared shape is trusted.
+
+    Given `rows`, the answer is only for runs in which that is the first dimension of every required input.
+    """
     analysis = _Analysis(function)
     for value, spec in zip(function.graph.inputs, function.inputs, strict=True):
         declared = spec.declared
         if declared.kind == "tensor":
             shape = declared.shape and [dim if isinstance(dim, int) and dim >= 0 else None for dim in declared.shape]
-            analysis.define(value, ir.DataType(declared.code) if declared.code else None, shape)
+            dims = (rows, *shape[1:]) if rows is not None and shape and spec.required else shape
+            analysis.define(value, ir.DataType(declared.code) if declared.code else None, dims)
         else:
             analysis.define(value, None, None)
     analysis.visit(function.graph)
@@ -41,6 +45,7 @@ class _Analysis:
         self.shapes = Shapes(function.graph)
         self.loop_depth = 0
         self.assumptions = 0
+        self.equalities: Equalities = {}
         self.control = {("", "If"): self._if, ("", "Loop"): self._loop, ("", "Scan"): self._scan}
 
     def define(self, value: ir.Value, dtype: ir.DataType | None, shape: Partial, contents: Shape | None = None) -> None:
@@ -60,7 +65,9 @@ class _Analysis:
             self._visit_node(node)
 
     def _visit_node(self, node: ir.Node) -> None:
-        site = Site(node, self.function.opset(node), self.shapes)
+        # What a body proves holds only if it runs, and what it assumes may go unchecked.
+        equalities = self.equalities if node.graph is self.function.graph else {}
+        site = Site(node, self.function.opset(node), self.shapes, equalities)
         apply = self.control.get((node.domain, node.op_type)) or RULES.get((node.domain, node.op_type))
         try:
             if apply is not None:
@@ -70,9 +77,6 @@ class _Analysis:
         complete = site.complete and bool(site.outputs)
         for index, value in enumerate(node.outputs):
             dtype, shape, contents = site.outputs[index] if index < len(site.outputs) else (None, None, None)
-            if not value.name and not value.uses():  # An optional output that is left out has nothing to read.
-                self.define(value, None, None)
-                continue
             dtype = dtype or element_type(site, index)
             complete = complete and dtype is not None and shape is not None and None not in shape
             self.define(value, dtype, shape, contents)

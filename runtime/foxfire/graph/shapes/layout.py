@@ -9,7 +9,7 @@ import onnx_ir as ir
 from foxfire.errors import Status
 from foxfire.graph.shapes.facts import Shape, constant_info
 from foxfire.graph.shapes.site import Site, UnknownError, is_part_of, is_small, replaced, rule, static
-from foxfire.graph.symbolic import Dim, Expr, ceil_div, exact_div, if_zero, lower_bound, maximum, product
+from foxfire.graph.symbolic import Dim, Expr, ceil_div, exact_div, if_zero, lower_bound, maximum, operands_of, product
 
 
 @rule("Shape")
@@ -81,9 +81,10 @@ def _cancelled(site: Site, shape: Shape, others: list[Dim], message: str, given:
         (dims.remove if dim in dims and dim != 0 else divisors.append)(dim)
     # Inputs have their own symbols, so a batch size read from one meets its broadcast with another's.
     for dim, divisor in itertools.product(list(dims), list(divisors)):
-        related = isinstance(dim, Expr) and (is_part_of(divisor, dim) or is_part_of(dim, divisor))
+        related = isinstance(dim, Expr) and (_is_made_from(dim, divisor) or _is_made_from(divisor, dim))
         if related and dim in dims and divisor in divisors:
             site.require_zero(dim - divisor, message, *shape, *given, status=Status.UNSUPPORTED_SHAPE)
+            site.note_equal(dim, divisor)
             dims.remove(dim)
             divisors.remove(divisor)
     total, rest = product(dims), list[Dim]()
@@ -94,6 +95,12 @@ def _cancelled(site: Site, shape: Shape, others: list[Dim], message: str, given:
         else:
             total = quotient
     return total, product(rest)
+
+
+def _is_made_from(whole: Dim, dim: Dim) -> bool:
+    """Whether `whole` is a broadcast of `dim`, which may have been clamped to the length of a table on the way."""
+    members = operands_of(whole, "broadcast")
+    return is_part_of(dim, whole) or (len(members) > 1 and any(dim in operands_of(each, "min") for each in members))
 
 
 @rule("Flatten")

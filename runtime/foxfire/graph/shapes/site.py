@@ -19,6 +19,8 @@ MAX_CONTENTS = 128
 MAX_RANK = 64  # NumPy's.
 
 Rule = Callable[["Site"], None]
+# For each pair of dimensions that a guard has made equal, the simpler.
+Equalities = dict[frozenset[Dim], Dim]
 RULES: dict[tuple[str, str], Rule] = {}
 
 
@@ -55,8 +57,8 @@ def _template(shape: Shape) -> str:
 class Site:
     """A rule reads inputs and attributes here, states its conditions, and calls `output` for each output in turn."""
 
-    def __init__(self, node: ir.Node, opset: int, shapes: Shapes) -> None:
-        self.node, self.opset, self.shapes = node, opset, shapes
+    def __init__(self, node: ir.Node, opset: int, shapes: Shapes, equalities: Equalities) -> None:
+        self.node, self.opset, self.shapes, self.equalities = node, opset, shapes, equalities
         self.inputs = [None if value is None else shapes[value] for value in node.inputs]
         self.outputs: list[tuple[ir.DataType | None, Sequence[Dim | None] | None, Shape | None]] = []
         self.guards: list[Guard] = []
@@ -179,7 +181,11 @@ class Site:
         if a == b:
             return a
         self.require_zero(a - b, what + " differ: {} and {}", a, b)
-        return min(a, b, key=_complexity)
+        return self.note_equal(a, b)
+
+    def note_equal(self, a: Dim, b: Dim) -> Dim:
+        """Remember what a guard of this node states, so that later broadcasts need not allow for a difference."""
+        return self.equalities.setdefault(frozenset((a, b)), min(a, b, key=_complexity))
 
     def equal_shapes(self, a: Shape, b: Shape, what: str) -> Shape:
         if len(a) != len(b):
@@ -201,6 +207,9 @@ class Site:
             dims = [dim for dim in dict.fromkeys(column) if dim != 1]
             if len(dims) == 2:
                 dims = [self._unclamped(dim, other, message, shown) for dim, other in (dims, dims[::-1])]
+            if len(dims) == 2 and (known := self.equalities.get(frozenset(dims))) is not None:
+                self.require_zero(dims[0] - dims[1], message, *shown, status=Status.UNSUPPORTED_SHAPE)
+                dims = [known]
             common = dims[0] if len(dims) == 1 else symbolic.broadcast(*dims)
             for dim in dims:
                 if dim != common:
