@@ -44,12 +44,17 @@ def http_code(status: Status) -> int:
     return _CODES.get(status, _BAD_REQUEST)[1]
 
 
-def abort(context: grpc.ServicerContext, error: FoxfireError, code: grpc.StatusCode | None = None) -> NoReturn:
-    """End a call with the error's message, its status in the trailing metadata, and `code` or the one that fits."""
-    text = error.message.encode(errors="backslashreplace")
+def shorten(message: str) -> str:
+    """A message that any protocol can carry."""
+    text = message.encode(errors="backslashreplace")
     if len(text) > _MAX_MESSAGE_BYTES:
         # A long name sits in the middle of a message, and the cause at its end.
         text = text[: _MAX_MESSAGE_BYTES // 2] + b" ... " + text[-_MAX_MESSAGE_BYTES // 2 :]
+    return text.decode(errors="ignore")
+
+
+def abort(context: grpc.ServicerContext, error: FoxfireError, code: grpc.StatusCode | None = None) -> NoReturn:
+    """End a call with the error's message, its status in the trailing metadata, and `code` or the one that fits."""
     context.set_trailing_metadata(((STATUS_KEY, str(error.status.value)), (STATUS_NAME_KEY, error.status.name)))
-    context.abort(code or grpc_code(error.status), text.decode(errors="ignore"))
+    context.abort(code or grpc_code(error.status), shorten(error.message))
     raise AssertionError("abort() always raises")
