@@ -160,3 +160,21 @@ def _flattened(function: Callable[..., Array]) -> Callable[..., Array]:
 kernel("Softmax")(_flattened(softmax))
 kernel("LogSoftmax")(_flattened(log_softmax))
 kernel("Hardmax")(_flattened(hardmax))
+
+
+def _gate(activated: Array, value: Array) -> Array:
+    if activated.shape != value.shape:
+        raise mismatch(f"the gate and the value differ in shape: {list(activated.shape)} and {list(value.shape)}")
+    return activated * value
+
+
+@kernel("SwiGLU", since=28)
+@in_float32
+def swish_gated(gate: Array, value: Array, *, alpha: float = 1.0) -> Array:
+    return _gate(swish(gate, alpha=alpha), value)
+
+
+@kernel("GeGLU", since=29)
+@in_float32
+def gelu_gated(gate: Array, value: Array, *, approximate: str = "none") -> Array:
+    return _gate(gelu(gate, approximate=approximate), value)

@@ -157,3 +157,26 @@ def non_zero(x: Array) -> Array:
     shape = (x.ndim, np.count_nonzero(x))
     check_tensor_size(shape, 8)
     return np.array(np.nonzero(x), np.int64) if math.prod(shape) else np.empty(shape, np.int64)
+
+
+@kernel("TensorScatter", since=24)
+def tensor_scatter(
+    cache: Array, update: Array, starts: Array | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Array:
+    """Write each example's `update` into its cache, from its own position along `axis`."""
+    check_choice("mode", mode, ("linear", "circular"))
+    if not (axis := normalize_axis(axis, cache.ndim)):
+        raise invalid_value("the axis must not be the batch axis")
+    batch, room = len(cache), cache.shape[axis]
+    length = update.shape[axis] if update.ndim == cache.ndim else room
+    _check_updates(update, (*cache.shape[:axis], min(length, room), *cache.shape[axis + 1 :]))
+    if starts is not None and starts.shape != (batch,):
+        raise mismatch(f"expected {batch} write indices, got shape {list(starts.shape)}")
+    if not update.size:
+        return cache
+    starts = np.zeros(batch, np.int64) if starts is None else starts
+    if mode == "linear" and not 0 <= starts.min() <= starts.max() <= room - length:
+        raise invalid_value(f"write indices must be from 0 to {room - length}, got {starts.min()} to {starts.max()}")
+    y, positions = cache.copy(), (starts[:, None] % room + np.arange(length)) % room
+    y.swapaxes(1, axis)[np.arange(batch)[:, None], positions] = update.swapaxes(1, axis)
+    return y

@@ -7,7 +7,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
-from foxfire.kernels.common import broadcast_shape, in_float32, mismatch
+from foxfire.kernels.common import broadcast_shape, in_float32, invalid_value, mismatch
 from foxfire.kernels.registry import kernel
 from foxfire.limits import LIMITS, check_tensor_size
 
@@ -53,6 +53,26 @@ def gemm(
             raise mismatch(f"C of shape {list(c.shape)} does not broadcast to {list(y.shape)}")
         y = y + (c if beta == 1 else beta * c)
     return y.astype(a.dtype, copy=False)
+
+
+@kernel("GroupedMatMul", since=29)
+@in_float32
+def grouped_matmul(x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int = 0) -> Array:
+    """One product for each group in use, over the rows that chose it."""
+    if x.ndim != 2 or weights.ndim != 3 or groups.ndim != 2 or len(groups) != len(x):
+        raise mismatch("expected an input [M,K], weights of rank 3 and group indices [M,S]")
+    weights = weights.swapaxes(1, 2) if transB else weights
+    count, depth, width = weights.shape
+    if depth != x.shape[1] or (bias is not None and bias.shape != (count, width)):
+        raise mismatch(f"expected an input of {depth} columns and a bias of shape [{count}, {width}]")
+    if groups.size and not 0 <= groups.min() <= groups.max() < count:
+        raise invalid_value(f"group indices must be from 0 to {count - 1}, got {groups.min()} to {groups.max()}")
+    check_tensor_size((*groups.shape, max(width, depth)), x.itemsize)
+    y, order = np.empty((groups.size, width), x.dtype), np.argsort(groups, None, kind="stable")
+    used, starts = np.unique(groups.ravel()[order], return_index=True)
+    for group, chosen in zip(used, np.split(order, starts)[1:], strict=True):
+        y[chosen] = matmul(x[chosen // groups.shape[1]], weights[group]) + (0 if bias is None else bias[group])
+    return y.reshape(*groups.shape, width)
 
 
 @kernel("Einsum", since=12)
