@@ -1,11 +1,12 @@
 """A validated graph, and the questions that every layer asks of its nodes and values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from foxfire.dtypes import Array, Value, ValueSpec
+from foxfire.graph.schemas import value_type
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 
 
@@ -31,6 +32,27 @@ class Function:
         return node.version or self.model.opset_imports.get(node.domain, 1)
 
 
+def publish(model: ir.Model, defaults: Mapping[str, Value]) -> Function:
+    """The Function of a finished model. Defaults for inputs that it lacks are dropped."""
+    kept = {str(value.name): defaults[value.name] for value in model.graph.inputs if value.name in defaults}
+
+    def specs(values: Iterable[ir.Value]) -> tuple[ValueSpec, ...]:
+        return tuple(ValueSpec(str(v.name), value_type(v.type, v.shape), v.name not in kept) for v in values)
+
+    return Function(model, specs(model.graph.inputs), specs(model.graph.outputs), kept)
+
+
+def constant(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
+    """A new constant, which belongs to no graph yet."""
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+
+
+def make_constant(value: ir.Value, tensor: ir.TensorProtocol, graph: ir.Graph) -> None:
+    """Turn a value that no node computes into a constant of `graph`."""
+    value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+    graph.initializers.add(value)
+
+
 def small_constant(value: ir.Value | None) -> Array | None:
     """The contents of a constant that a check without weights also has."""
     tensor = None if value is None else value.const_value
@@ -48,7 +70,7 @@ def place(node: ir.Node) -> str:
 
 
 def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
-    return {name: each.as_graph() for name, each in node.attributes.items() if each.type == ir.AttributeType.GRAPH}
+    return {name: each.value for name, each in node.attributes.items() if type(each.value) is ir.Graph}
 
 
 def captures(graph: ir.Graph) -> list[ir.Value]:
@@ -62,3 +84,21 @@ def reads(node: ir.Node) -> list[ir.Value]:
     """Every value that a node depends on: its inputs, and what its subgraphs capture."""
     inputs = [value for value in node.inputs if value is not None]
     return inputs + [value for graph in subgraphs(node).values() for value in captures(graph)]
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """A graph and, after it, every graph nested in it."""
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node).values():
+            yield from all_graphs(inner)
+
+
+def needed_nodes(graph: ir.Graph, outputs: Iterable[ir.Value]) -> list[ir.Node]:
+    """The nodes of `graph` that `outputs` depend on, in order."""
+    wanted, nodes = set(outputs), []
+    for node in reversed(graph):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(reads(node))
+            nodes.append(node)
+    return nodes[::-1]

@@ -1,0 +1,54 @@
+"""The backend that runs each node's NumPy kernel in turn. It is the oracle for the others. Private."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from foxfire.backends.interpreter.executable import InterpretedFunction
+from foxfire.backends.interpreter.program import BoundNode
+from foxfire.backends.protocol import Assessment, Executable, Verdict
+from foxfire.dtypes import numpy_type
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph.function import Function, all_graphs, subgraphs
+from foxfire.kernels.binding import prepare
+from foxfire.report import Support
+
+__all__ = ["BoundNode", "create", "verdict"]
+
+_NATIVE = Verdict(Support.NATIVE)
+
+
+def verdict(node: ir.Node, function: Function) -> Verdict:
+    """Whether there are kernels for a node and for all that its subgraphs hold."""
+    try:
+        prepare(node, function.opset(node), {})
+    except FoxfireError as error:
+        return Verdict(Support.UNSUPPORTED, error.message, error.status)
+    for name, graph in subgraphs(node).items():
+        for inner in graph:
+            if (found := verdict(inner, function)).support is Support.UNSUPPORTED:
+                reason = f"in {name}, node {inner.name!r} ({inner.op_type}): {found.reason}"
+                return Verdict(Support.UNSUPPORTED, reason, found.status)
+    return _NATIVE
+
+
+class Interpreter:
+    name = "interpreter"
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def assess(self, function: Function) -> Assessment:
+        values = (value for graph in all_graphs(function.graph) for value in graph.initializers.values())
+        tensors = {id(value.const_value): value.const_value for value in values if value.const_value is not None}
+        weight_bytes = sum(tensor.size * numpy_type(tensor.dtype).itemsize for tensor in tensors.values())
+        return Assessment({node: verdict(node, function) for node in function.graph}, weight_bytes)
+
+    def compile(self, function: Function) -> Executable:
+        return InterpretedFunction(function, self._threads)
+
+
+def create(threads: int, options: Mapping[str, str]) -> Interpreter:
+    if options:
+        raise FoxfireError(Status.UNSUPPORTED_PROPERTY, f"the interpreter has no option {min(options)!r}")
+    return Interpreter(threads)

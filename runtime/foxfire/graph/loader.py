@@ -1,0 +1,132 @@
+"""Loads a model from a path, bytes or a ModelProto into a validated Function."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from foxfire.dtypes import Value
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph import formats, glow
+from foxfire.graph.function import Function, make_constant, publish
+from foxfire.graph.reader import GraphReader, read_opsets
+from foxfire.graph.schemas import spell, tensor_type
+from foxfire.graph.storage import Buffer, File, Folder, Storage
+from foxfire.graph.tensors import AbsentTensor, TensorReader, text
+from foxfire.limits import SMALL_TENSOR_ELEMENTS
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+
+
+def load(source: Source, *, weights: bool = True, extra_outputs: Sequence[str] = ()) -> Function:
+    """Without `weights`, large tensors load as AbsentTensors. `extra_outputs` names values to return as well."""
+    proto, tensors = open_model(source, weights=weights)
+    if proto.ir_version > onnx.IR_VERSION:
+        message = f"IR version {proto.ir_version} is not supported; the newest is {onnx.IR_VERSION}"
+        raise FoxfireError(Status.UNSUPPORTED_VERSION, message)
+    if glow.is_glow(proto):
+        if proto is source:
+            proto = onnx.ModelProto.FromString(proto.SerializeToString())
+        glow.normalize(proto)
+    # Opsets arrived with IR version 3.
+    opsets = ({"": 1} if proto.ir_version < 3 else {}) | read_opsets(proto.opset_import)
+    reader = GraphReader(tensors, opsets)
+    graph = reader.read_graph(proto.graph)
+    defaults = _settle_inputs(graph, proto.ir_version)
+    _add_outputs(graph, extra_outputs)
+    if not graph.outputs:
+        raise FoxfireError(Status.INVALID_MODEL, "the model's graph has no outputs")
+    model = ir.Model(
+        graph,
+        ir_version=proto.ir_version,
+        producer_name=text(proto.producer_name),
+        functions=_read_functions(proto.functions, tensors, opsets, reader.node_count),
+        metadata_props={text(each.key): text(each.value) for each in proto.metadata_props},
+    )
+    return publish(model, defaults)
+
+
+def open_model(source: Source, *, weights: bool = True) -> tuple[onnx.ModelProto, TensorReader]:
+    """The model's proto, and the reader that finds the data of its tensors."""
+    if isinstance(source, onnx.ModelProto):
+        return source, TensorReader(weights=weights)
+    if isinstance(source, bytes | bytearray | memoryview):
+        storage: Storage = Buffer(bytes(source))
+        return formats.parse(storage), TensorReader(storage, weights=weights)
+    if not isinstance(source, str | os.PathLike):
+        message = f"a model is a path, bytes or a ModelProto, got {type(source).__name__}"
+        raise FoxfireError(Status.INVALID_MODEL, message)
+    path = Path(source)
+    storage = File(path)
+    try:
+        return formats.parse(storage), TensorReader(storage, Folder(path), weights=weights)
+    except FoxfireError as error:
+        raise error.within(repr(str(path))) from None
+
+
+def _settle_inputs(graph: ir.Graph, ir_version: int) -> dict[str, Value]:
+    """Decide what the initializers that are also inputs mean, and return those that are defaults.
+
+    Before IR version 4 every weight had to be listed as an input, and many exporters still list them all.
+    """
+    listed = {value: value.const_value for value in graph.inputs if value.const_value is not None}
+    are_weights = ir_version < 4 or any(
+        tensor.size > SMALL_TENSOR_ELEMENTS or isinstance(tensor, AbsentTensor) for tensor in listed.values()
+    )
+    defaults: dict[str, Value] = {}
+    for value, tensor in listed.items():
+        stored = tensor_type(tensor.dtype)
+        if value.type not in (None, stored):
+            message = f"input {value.name!r} is declared as {spell(value.type)}, but its initializer is {spell(stored)}"
+            raise FoxfireError(Status.MISMATCHING_DATATYPE, message)
+        if are_weights or not fits(tensor.shape.numpy(), value.shape):
+            make_constant(value, tensor, graph)
+        else:
+            defaults[str(value.name)] = tensor.numpy()
+            value.const_value, value.type = None, stored
+    inputs = [value for value in graph.inputs if value.const_value is None]
+    graph.inputs.clear()
+    graph.inputs.extend(inputs)
+    for value in inputs:
+        if value.type is None:
+            raise FoxfireError(Status.INVALID_MODEL, f"input {value.name!r} has no type")
+    return defaults
+
+
+def fits(shape: Sequence[int], declared: ir.Shape | None) -> bool:
+    """Whether a shape has the declared rank and fixed dimensions."""
+    return declared is None or (
+        len(shape) == len(declared)
+        and all(got == dim for got, dim in zip(shape, declared, strict=True) if isinstance(dim, int))
+    )
+
+
+def _add_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
+    if not names:
+        return
+    computed = (value for node in graph for value in node.outputs)
+    values = {value.name: value for value in (*graph.inputs, *graph.initializers.values(), *computed)}
+    for name in names:
+        if name not in values:
+            raise FoxfireError(Status.INVALID_NAME, f"the model's main graph has no value named {name!r}")
+        if not values[name].is_graph_output():
+            graph.outputs.append(values[name])
+
+
+def _read_functions(
+    protos: Iterable[onnx.FunctionProto], tensors: TensorReader, opsets: dict[str, int], node_count: int
+) -> list[ir.Function]:
+    functions: dict[ir.OperatorIdentifier, ir.Function] = {}
+    for proto in protos:
+        reader = GraphReader(tensors, opsets | read_opsets(proto.opset_import), nodes_before=node_count + 1)
+        try:
+            function = reader.read_function(proto)
+            if functions.setdefault(function.identifier(), function) is not function:
+                raise FoxfireError(Status.INVALID_MODEL, "it is defined twice")
+        except FoxfireError as error:
+            raise error.within(f"function {proto.name!r}") from None
+        node_count = reader.node_count
+    return list(functions.values())

@@ -1,0 +1,159 @@
+"""Computes at load what no input can change.
+
+A small result is computed at once. One made from large weights is only described, and is computed when a backend
+reads it, so a check makes the same decisions as a load without having the weights.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from foxfire.dtypes import Array, numpy_type
+from foxfire.errors import FoxfireError
+from foxfire.graph.extract import extract
+from foxfire.graph.function import Function, all_graphs, constant, reads, subgraphs
+from foxfire.graph.shapes import Shapes, analyze
+from foxfire.graph.tensors import DeferredTensor, is_large
+from foxfire.kernels.binding import bind
+from foxfire.kernels.registry import find_kernel
+from foxfire.passes.driver import Replacement, Rewriter, Rule, has_one_reader, is_used, rule
+
+# Operators that cannot fail on any values of the right shapes.
+_OF_WEIGHTS = (
+    *("Abs", "Add", "Cast", "Concat", "Exp", "Flatten", "Mul", "Neg", "QuantizeLinear", "Reciprocal", "Reshape"),
+    *("Slice", "Split", "Sqrt", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
+)
+# Operators whose work is in proportion to their inputs and outputs. DequantizeLinear is left for backends to fuse.
+_OF_SMALL_CONSTANTS = (
+    *_OF_WEIGHTS,
+    *("And", "ArgMax", "ArgMin", "Ceil", "Clip", "ConstantOfShape", "Cos", "CumSum", "Div", "Equal", "Erf", "Expand"),
+    *("EyeLike", "Floor", "Gather", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "IsInf", "IsNaN"),
+    *("Less", "LessOrEqual", "Log", "MatMul", "Max", "Min", "Mod", "Not", "Or", "Pow", "Range", "ReduceL2"),
+    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "Relu", "Round", "ScatterElements"),
+    *("ScatterND", "Shape", "Sigmoid", "Sign", "Sin", "Size", "Sum", "Tanh", "Tile", "Trilu", "Where", "Xor"),
+)
+# Folding may add this much to a model, and as much again as its weights: a shared weight may be needed in two forms.
+_SPARE_BYTES = 64 << 20
+_MAX_STEPS = 32
+
+
+class DerivedTensor(DeferredTensor):
+    """Computed from other tensors when it is read. `steps` counts the computations that one read may take."""
+
+    def __init__(
+        self, compute: Callable[..., Any], sources: Sequence[ir.TensorProtocol | None], code: int, shape: Sequence[int]
+    ) -> None:
+        super().__init__(lambda: compute(*(each and each.numpy() for each in sources)).view(), code, shape)
+        self.steps = steps_from(sources)
+
+
+def steps_from(sources: Sequence[ir.TensorProtocol | None]) -> int:
+    return 1 + sum(each.steps for each in sources if isinstance(each, DerivedTensor))
+
+
+class Budget:
+    """Bounds the memory that new constants add, and the work of deriving each."""
+
+    def __init__(self, function: Function) -> None:
+        values = (value for graph in all_graphs(function.graph) for value in graph.initializers.values())
+        self._left = _SPARE_BYTES + sum(map(_bytes, values))
+
+    def allows(self, sources: Sequence[ir.Value | None], new_bytes: int) -> bool:
+        """Whether there is room for `new_bytes` made from the constants `sources`. If so, it is taken."""
+        freed = sum(_bytes(value) for value in sources if value is not None and has_one_reader(value))
+        if new_bytes - freed > self._left or steps_from([each and each.const_value for each in sources]) > _MAX_STEPS:
+            return False
+        self._left -= new_bytes - freed
+        return True
+
+
+def _bytes(value: ir.Value) -> int:
+    tensor = value.const_value
+    return 0 if tensor is None else tensor.size * numpy_type(tensor.dtype).itemsize
+
+
+def fold_constants(budget: Budget) -> Rule:
+    @rule(*_OF_SMALL_CONSTANTS)
+    def fold(node: ir.Node, rewriter: Rewriter) -> Replacement:
+        """An operator of constants -> its result, unless that is large and larger than they are."""
+        given = [value for value in node.inputs if value is not None]
+        if any(value.const_value is None or value.dtype == ir.DataType.STRING for value in given):
+            return None
+        results = _static_results(node, rewriter.function)
+        if results is None:
+            return None
+        tensors = [value and value.const_value for value in node.inputs]
+        new_bytes = sum(math.prod(shape) * numpy_type(code).itemsize for code, shape in results)
+        large = [is_large(shape) for _, shape in results]
+        of_weights = any(is_large(each.shape.numpy()) for each in tensors if each is not None)
+        if of_weights or any(large):
+            is_safe = node.op_type in _OF_WEIGHTS or (node.op_type == "Div" and given[0].type.dtype.is_floating_point())  # type: ignore[union-attr]
+            # Whatever is small may be read by a check, so it must not depend on a weight.
+            if not (is_safe and all(large) and new_bytes <= sum(map(_bytes, set(given)))):
+                return None
+        if not budget.allows(node.inputs, new_bytes):
+            return None
+        try:
+            call = bind(node, rewriter.opset(node))
+            if not of_weights:
+                return call(*(each and each.numpy() for each in tensors))  # type: ignore[return-value]
+        except FoxfireError:
+            return None  # The node may never run, and if it does the error is its own.
+        return [
+            constant(DerivedTensor(lambda *arrays, index=index: call(*arrays)[index], tensors, *result))
+            for index, result in enumerate(results)
+        ]
+
+    return fold
+
+
+def _static_results(node: ir.Node, function: Function) -> list[tuple[int, tuple[int, ...]]] | None:
+    """The element type and shape of each output of a node that reads only constants, if they are certain."""
+    if not find_kernel(node.domain, node.op_type, function.opset(node)):
+        return None
+    alone = extract(function, [node], [], node.outputs)
+    shapes, copy = analyze(alone), alone.graph[0]
+    if not shapes.has_rule(copy) or not all(isinstance(g.dim, int) and g.holds(g.dim) for g in shapes.guards(copy)):
+        return None
+    infos = [shapes[value] for value in copy.outputs]
+    if any(info.dtype == ir.DataType.STRING or not _all_known(info.shape) for info in infos):
+        return None
+    return [(int(info.dtype), info.shape) for info in infos]  # type: ignore[arg-type, misc]
+
+
+def _all_known(dims: Sequence[object] | None) -> bool:
+    return dims is not None and all(isinstance(dim, int) for dim in dims)
+
+
+def fold_known_contents(budget: Budget) -> Rule:
+    doubtful: set[ir.Value] = set()
+
+    @rule()
+    def fold(node: ir.Node, rewriter: Rewriter) -> Replacement:
+        """Arithmetic on dimensions that are fixed -> its result."""
+        shapes = rewriter.shapes
+        if not doubtful.isdisjoint(reads(node)) or _is_doubtful(node, shapes):
+            doubtful.update(node.outputs)
+            doubtful.update(value for top in subgraphs(node).values() for g in all_graphs(top) for value in g.inputs)
+            return None
+        arrays = [_known_array(value, shapes) for value in node.outputs]
+        if any(array is None and is_used(value) for value, array in zip(node.outputs, arrays, strict=True)):
+            return None
+        return arrays if budget.allows([], sum(each.nbytes for each in arrays if each is not None)) else None
+
+    return fold
+
+
+def _is_doubtful(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether what the analysis says of the node's outputs rests on something that may not hold."""
+    return any(not g.holds(g.dim) if isinstance(g.dim, int) else g.assumed for g in shapes.guards(node))
+
+
+def _known_array(value: ir.Value, shapes: Shapes) -> Array | None:
+    dtype, shape, contents = shapes[value]
+    if dtype is None or not _all_known(shape) or not _all_known(contents):
+        return None
+    return np.array(contents, numpy_type(dtype)).reshape(shape)  # type: ignore[arg-type]
