@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from foxfire.errors import FoxfireError, Status
 
 if TYPE_CHECKING:
+    from foxfire.kernels.custom import register_operator
     from foxfire.report import NodeReport, PartitionReport, Report, Support
     from foxfire.session import Session, check
     from foxfire.tracing import Trace, TraceLevel
@@ -21,6 +22,7 @@ __all__ = [
     "Trace",
     "TraceLevel",
     "check",
+    "register_operator",
 ]
 
 # Importing onnx takes over a second, which the client and `foxfire --help` must not pay.
@@ -33,8 +35,9 @@ _HOMES = {
     "Trace": "tracing",
     "TraceLevel": "tracing",
     "check": "session",
+    "register_operator": "kernels.custom",
 }
-_MODULES = ("onnx_backend", "onnxifi", "quantization", "training")
+_MODULES = ("engine", "onnx_backend", "onnxifi", "quantization", "training")
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ import onnx
 from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import load
-from foxfire.host.manager import Batching, HostManager, shared_host
+from foxfire.host.manager import MAX_CALLERS, Batching, HostManager, shared_host
 from foxfire.host.plan import PlanSource, read_plan
 from foxfire.report import Report
 from foxfire.tracing import Trace
@@ -112,6 +112,8 @@ def _host(backend: str, threads: int | None, devices: Sequence[str] | None) -> H
         raise FoxfireError(Status.INVALID_PROPERTY, f"backend must be a name such as 'cpu', got {backend!r}")
     if devices is None:
         return shared_host(backend, threads)
-    if backend != "cpu":
-        raise FoxfireError(Status.INVALID_PROPERTY, "give either backend or devices: each device names its backend")
-    return HostManager(devices, threads=threads, max_queue=1 << 16)
+    host = HostManager(devices, threads=threads, max_queue=MAX_CALLERS)
+    if backend != "cpu" and all(device.spec.backend != backend for device in host.devices):
+        message = f"none of the devices has the backend {backend!r}; with devices, backend may be left out"
+        raise FoxfireError(Status.INVALID_PROPERTY, message)
+    return host

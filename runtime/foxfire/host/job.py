@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from foxfire.backends.protocol import Executable
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
+from foxfire.graph.function import Function
 from foxfire.host.batching import Batcher, split
+from foxfire.host.binding import Binder
 from foxfire.host.device import DeviceContext, DeviceManager
 from foxfire.host.run import Run
 from foxfire.tracing import Trace, TraceLevel
@@ -25,6 +27,13 @@ class Stage:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     executables: Mapping[DeviceManager, Executable]
+    binder: Binder
+
+    @classmethod
+    def compile(cls, index: int, function: Function, devices: Iterable[DeviceManager]) -> "Stage":
+        inputs, outputs = (tuple(spec.name for spec in specs) for specs in (function.inputs, function.outputs))
+        executables = {device: device.backend.compile(function) for device in devices}
+        return cls(index, inputs, outputs, executables, Binder(function.inputs, function.outputs, {}))
 
     def idle_device(self) -> DeviceManager | None:
         idlest = None
@@ -44,11 +53,15 @@ class Route:
             if names := tuple(name for name in stage.outputs if name in self.readers):
                 self.gives[stage] = names
                 self.readers.update(stage.inputs)
-        self.parents = {
-            stage: {other for other, names in self.gives.items() if other.index < stage.index and reads & set(names)}
-            for stage in reversed(self.gives)
-            for reads in [set(stage.inputs)]
-        }
+        self.parents: dict[Stage, set[Stage]] = {}
+        self.children: dict[Stage, list[Stage]] = {}
+        givers: dict[str, Stage] = {}
+        for stage, names in reversed(self.gives.items()):
+            self.parents[stage] = {givers[name] for name in stage.inputs if name in givers}
+            self.children[stage] = []
+            for parent in self.parents[stage]:
+                self.children[parent].append(stage)
+            givers |= dict.fromkeys(names, stage)
         self.roots = [stage for stage, parents in self.parents.items() if not parents]
 
 
@@ -83,10 +96,11 @@ class Job:
         context, trace = self.computing[stage], self.trace
         device, start_ns = context.device, time.monotonic_ns()
         try:
-            if self._batcher is not None and stage in self.route.roots:
+            if self._batcher is not None and not self.route.parents[stage]:
                 self._merge(self._batcher)
             inputs = {name: self._values[name] for name in stage.inputs}
-            if trace is not None and self.route.parents[stage]:
+            if self.route.parents[stage]:
+                inputs = stage.binder.bind_inputs(inputs)  # Compiled code relies on what its inputs are declared to be.
                 self._copied("transfer", start_ns, inputs.values(), device=device.name)
             start_ns = time.monotonic_ns()
             return device.run(stage.executables[device], inputs, self.route.gives[stage], context)
@@ -120,7 +134,7 @@ class Job:
             self._readers[name] -= 1
             if not self._readers[name]:
                 del self._values[name]
-        self.ready += [each for each, parents in self.route.parents.items() if stage in parents <= self._finished]
+        self.ready += [each for each in self.route.children[stage] if self.route.parents[each] <= self._finished]
 
     def _merge(self, batcher: Batcher) -> None:
         if not self._values:  # Two roots that start together may both merge, which does no harm.

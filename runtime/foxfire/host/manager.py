@@ -23,6 +23,8 @@ __all__ = ["Batching", "HostManager", "Network", "Run", "shared_host"]
 
 MAX_QUEUE = 256
 MAX_HOST_QUEUE = 1024
+# The queue of a host whose callers wait for their results. Their number bounds it already.
+MAX_CALLERS = 1 << 16
 
 
 class HostManager:
@@ -98,12 +100,7 @@ class HostManager:
         network, placement = self._reserve(function, name, plan)
         try:
             stages = [
-                Stage(
-                    index,
-                    tuple(spec.name for spec in partition.piece.function.inputs),
-                    tuple(spec.name for spec in partition.piece.function.outputs),
-                    {device: device.backend.compile(partition.piece.function) for device in partition.devices},
-                )
+                Stage.compile(index, partition.piece.function, partition.devices)
                 for index, partition in enumerate(placement.partitions)
             ]
             stacked = tuple(spec.name for spec in network.inputs if spec.required)
@@ -169,5 +166,4 @@ def shared_host(backend: str = "cpu", threads: int | None = None) -> HostManager
 
 @functools.cache
 def _shared_host(backend: str, threads: int) -> HostManager:
-    # Its callers wait for their results, so their number already bounds the queue.
-    return HostManager([backend], threads=threads, max_queue=1 << 16)
+    return HostManager([backend], threads=threads, max_queue=MAX_CALLERS)

@@ -15,8 +15,8 @@ from foxfire.host.binding import list_names
 from foxfire.host.device import DeviceManager, Footprint
 from foxfire.host.pieces import Cutter, Piece
 from foxfire.host.plan import Plan, PlannedPartition, bad_plan
-from foxfire.host.sizing import table_of
 from foxfire.host.spec import describe_size
+from foxfire.host.tables import lookup_groups, table_of
 
 Devices = tuple[DeviceManager, ...]
 Ledger = dict[DeviceManager, Footprint]
@@ -55,9 +55,21 @@ class Partitioner:
         elif plan.strategy == "tables":
             partitions = self._fill(self._by_tables())
         else:
-            partitions = self._fill({node: takers[0] for node, takers in self._takers.items()})
+            partitions = self._automatically()
         ledger = self._account(partitions)
         return self._replicate(partitions, ledger) if plan.replicate else partitions
+
+    def _preferred(self) -> dict[ir.Node, DeviceManager]:
+        return {node: takers[0] for node, takers in self._takers.items()}
+
+    def _automatically(self) -> list[Partition]:
+        """Filling devices in the graph's order can strand a large table that would fit if it went first."""
+        try:
+            return self._fill(self._preferred())
+        except FoxfireError as error:
+            if error.status != Status.NO_DEVICE_MEMORY or not any(map(table_of, self._cutter.nodes)):
+                raise
+        return self._fill(self._by_tables())
 
     def _stretches(self, homes: Mapping[ir.Node, DeviceManager]) -> Iterator[list[ir.Node]]:
         """Sorted runs of nodes with one home. Each goes on for as long as any node of that home is ready."""
@@ -153,26 +165,20 @@ class Partitioner:
         return homes
 
     def _by_tables(self) -> dict[ir.Node, DeviceManager]:
-        """Tables go, largest first, to the device with most room. Whatever pools their rows goes with them."""
-        lookups: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-        for node in self._cutter.nodes:
-            if table := table_of(node):
-                users = list(node.outputs[0].consumers())
-                pooled = len(users) == 1 and users[0].op_type.startswith("Reduce") and users[0] in self._takers
-                lookups[table] += [node, *users] if pooled else [node]
-        homes = {node: takers[0] for node, takers in self._takers.items()}
+        """Each table goes, with its lookups and largest first, to the device with most room."""
+        groups, homes = lookup_groups(self._cutter.nodes), self._preferred()
         room = {device: device.memory_bytes - self._resident[device].weights for device in self._devices}
 
         def weight(nodes: list[ir.Node], device: DeviceManager) -> int:
             return self._cutter.footprint(self._cutter.cut(nodes), device).weights
 
-        spread = {node for nodes in lookups.values() for node in nodes}
+        spread = {node for nodes in groups.values() for node in nodes}
         for device in self._devices:
             if rest := [node for node in homes if homes[node] is device and node not in spread]:
                 room[device] -= weight(rest, device)
-        for nodes in sorted(lookups.values(), key=lambda nodes: -weight(nodes[:1], homes[nodes[0]])):
-            device = max(self._takers[nodes[0]], key=room.__getitem__)
-            room[device] -= weight(nodes[:1], device)
+        for lookup, nodes in sorted(groups.items(), key=lambda group: -weight(group[1], homes[group[0]])):
+            device = max(self._takers[lookup], key=room.__getitem__)
+            room[device] -= weight(nodes, device)
             homes.update({node: device for node in nodes if device in self._takers[node]})
         return homes
 

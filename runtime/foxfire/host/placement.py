@@ -1,7 +1,7 @@
 """Everything that a load does before it compiles, which is also the whole of a compatibility check."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -9,11 +9,13 @@ import onnx_ir as ir
 from foxfire.backends.protocol import Verdict
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, needed_nodes, origins, subgraphs
+from foxfire.graph.function import place as place_of
 from foxfire.graph.rows import why_not_batchable
 from foxfire.host.device import DeviceManager, Footprint
 from foxfire.host.partitioner import Devices, Partition, Partitioner
 from foxfire.host.pieces import Cutter
 from foxfire.host.plan import Plan
+from foxfire.kernels.engine import RUNTIME, is_engine
 from foxfire.passes import optimize
 from foxfire.report import NodeReport, PartitionReport, Report, Support
 
@@ -38,8 +40,8 @@ class _Fate:
 
 def place(function: Function, devices: Devices, plan: Plan) -> Placement:
     """A node that no device takes, a lack of memory and a bad plan are all told by the report."""
-    cutter = Cutter(optimize(function))
     originals = {str(node.name): node for node in function.graph}
+    cutter = Cutter(_optimize(function, originals, devices, plan))
     takers, fates = _survey(cutter, _by_preference(devices), function, originals)
     partitions: list[Partition] = []
     fault = None
@@ -59,11 +61,28 @@ def place(function: Function, devices: Devices, plan: Plan) -> Placement:
     nodes = _report_nodes(function, fates)
     status, message = (fault.status, fault.message) if fault else _summarise(nodes)
     memory = sum(each.total for each in footprints.values() or [cutter.footprint(cutter.whole, devices[0])])
-    obstacle = why_not_batchable(cutter.function, cutter.shapes)
+    obstacle = why_not_batchable(cutter.function)
     reports = _report_partitions(cutter, partitions)
     return Placement(
         Report(status, message, nodes, reports, memory, not obstacle, obstacle or ""), partitions, footprints
     )
+
+
+def _optimize(function: Function, originals: Mapping[str, ir.Node], devices: Devices, plan: Plan) -> Function:
+    """Optimise, without merging nodes that the plan or the devices' operator lists would put in different places."""
+    planned = {name: index for index, each in enumerate(plan.partitions) for name in each.nodes or ()}
+    lists = [device.spec.ops for device in devices if device.spec.ops is not None]
+
+    def side(name: str) -> Hashable:
+        return planned.get(name), *(name in originals and originals[name].op_type in ops for ops in lists)
+
+    apart: set[str] = set()
+    while True:
+        optimized = optimize(function, apart)
+        torn = {name for node in optimized.graph if len(set(map(side, origins(node)))) > 1 for name in origins(node)}
+        if torn <= apart:
+            return optimized
+        apart |= torn
 
 
 def _by_preference(devices: Devices) -> Devices:
@@ -78,15 +97,21 @@ def _survey(
 ) -> tuple[dict[ir.Node, Devices], dict[ir.Node, _Fate]]:
     """The devices that take each node, and its fate on the first of them or why there is none."""
     assessed = {device: cutter.assess(cutter.whole, device).verdicts for device in devices}
+    impossible = dict(cutter.shapes.contradictions())
     takers, fates = {}, {}
     for node in cutter.nodes:
         verdicts = {device: _restrict(assessed[device][node], device, node, function, originals) for device in devices}
+        if error := impossible.get(node):
+            reason = error.message.removeprefix(f"{place_of(node)}: ")
+            verdicts = dict.fromkeys(devices, Verdict(Support.UNSUPPORTED, reason, error.status))
         takers[node] = tuple(device for device in devices if verdicts[device].support is not Support.UNSUPPORTED)
         if takers[node]:
             fates[node] = _Fate(verdicts[takers[node][0]], takers[node][0].name)
         else:
-            reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in verdicts.values()))
-            fates[node] = _Fate(replace(verdicts[devices[0]], reason=reasons))
+            # The others would only advise adding the device that has just refused an Engine.
+            judges = [each for each in devices if is_engine(node) and each.spec.backend == RUNTIME] or devices
+            reasons = "; ".join(dict.fromkeys(verdicts[judge].reason for judge in judges))
+            fates[node] = _Fate(replace(verdicts[judges[0]], reason=reasons))
     return takers, fates
 
 

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 from foxfire.errors import FoxfireError, Status
 
 STRATEGIES = ("auto", "balanced", "tables")
-PlanSource: TypeAlias = "Plan | str | Mapping[str, Any] | None"
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Plan:
     partitions: tuple[PlannedPartition, ...] = ()
 
 
+PlanSource: TypeAlias = Plan | str | Mapping[str, Any] | None
+
 _NAMED = {name: Plan(name) for name in STRATEGIES} | {"replicated": Plan(replicate=True)}
 
 
@@ -35,7 +36,7 @@ def bad_plan(cause: str) -> FoxfireError:
     return FoxfireError(Status.INVALID_PROPERTY, f"plan: {cause}")
 
 
-def read_plan(source: "PlanSource | os.PathLike[str]") -> Plan:
+def read_plan(source: PlanSource | os.PathLike[str]) -> Plan:
     """As `parse_plan`, or from a JSON file. Not for text from a client, which must not name a file."""
     if isinstance(source, str) and (source.strip() in _NAMED or source.lstrip().startswith("{")):
         return parse_plan(source)

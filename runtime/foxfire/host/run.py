@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from foxfire.dtypes import Value
@@ -160,7 +161,7 @@ class Run:
 
 
 def check_seconds(name: str, seconds: Any) -> None:
-    if seconds is not None and not (isinstance(seconds, int | float) and seconds == seconds):
+    if seconds is not None and not (isinstance(seconds, Real) and seconds == seconds):
         raise FoxfireError(Status.INVALID_VALUE, f"{name} must be a number of seconds, got {seconds!r}")
 
 

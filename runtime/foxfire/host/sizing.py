@@ -10,7 +10,6 @@ from foxfire.dtypes import numpy_type
 from foxfire.graph.function import Function, reads
 from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
-from foxfire.limits import SMALL_TENSOR_ELEMENTS
 
 # The length that cost estimates assume for a dynamic axis other than the first.
 _TYPICAL_LENGTH = 128
@@ -76,10 +75,3 @@ class Sizes:
         if len(symbols) == len(dims) and set(symbols) == set(dims):
             return dict(zip(symbols, sizes, strict=True))
         return dict(zip(dims, compile_dims(dims, symbols)(sizes), strict=True))
-
-
-def table_of(node: ir.Node) -> ir.Value | None:
-    """The large constant that a node looks rows up in, if it is such a node."""
-    looks_up = node.op_type.startswith("Gather") or "SparseLengths" in node.op_type or "EmbeddingBag" in node.op_type
-    table = node.inputs[0] if looks_up and node.inputs else None
-    return table if table and table.const_value is not None and table.const_value.size > SMALL_TENSOR_ELEMENTS else None
