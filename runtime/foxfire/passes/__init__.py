@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
-from foxfire.passes import folding, inlining, simplifying
+from foxfire.passes import folding, fusing, inlining, recomposing, simplifying
 from foxfire.passes.driver import Rewriter, remove_dead_code
 
 __all__ = ["optimize"]
@@ -35,7 +35,9 @@ def optimize(function: Function, keep: Collection[str] = ()) -> Function:
         simplifying.skip_cast,
         simplifying.skip_dropout,
         simplifying.resolve_cast,
+        recomposing.recompose_log_softmax,
         folding.fold_constants(budget),
+        fusing.fold_batch_norm,
     ]
     rewriter.sweep(rules)
     for _ in range(_MAX_ROUNDS):

@@ -9,6 +9,7 @@ from foxfire.backends.interpreter.program import Program
 from foxfire.backends.protocol import RunContext
 from foxfire.dtypes import Value
 from foxfire.graph.function import Function
+from foxfire.kernels.binding import read_only
 from foxfire.limits import check_tensor_size
 
 
@@ -20,19 +21,12 @@ class InterpretedFunction:
         self._threads = threads
 
     def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
+        # Weights are read-only too, so a result that is writable shares no memory with either.
         values = [read_only(inputs[name]) for name in self._inputs]
         with blas_threads(self._threads):
             results = self._program.run(values, context, tuple(self._outputs[name] for name in outputs))
         handed_out: set[int] = set()
         return {name: owned(result, handed_out) for name, result in zip(outputs, results, strict=True)}
-
-
-def read_only(value: Value) -> Value:
-    """Weights are read-only too, so a result that is writable shares no memory with either."""
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.flags.writeable = False
-    return [read_only(each) for each in value] if isinstance(value, list) else value
 
 
 def owned(value: Value, handed_out: set[int]) -> Value:

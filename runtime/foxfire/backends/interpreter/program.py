@@ -1,6 +1,7 @@
 """A graph as a list of kernel calls over numbered slots."""
 
 import functools
+import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,29 +21,31 @@ from foxfire.tracing import TraceLevel
 Body = Callable[[Sequence[Value], RunContext], list[Value]]
 
 _CACHED_SCHEDULES = 16
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class _Subgraph(NamedTuple):
     name: str
     body: Body
-    input_count: int
     captured: slice
+    input_types: tuple[ValueType, ...]
     output_types: tuple[ValueType, ...]
 
 
 class _SubgraphCall:
-    """A subgraph as its kernel sees it during one run. `output_types` is as declared."""
+    """A subgraph as its kernel sees it during one run. The types are as declared."""
 
     def __init__(self, subgraph: _Subgraph, values: Sequence[Value], context: RunContext) -> None:
         self._subgraph = subgraph
         self._captured = values[subgraph.captured]
         self._context = context
+        self.input_types = subgraph.input_types
         self.output_types = subgraph.output_types
 
     def __call__(self, *inputs: Value) -> list[Value]:
         self._context.raise_if_cancelled()
-        if len(inputs) != self._subgraph.input_count:
-            message = f"{self._subgraph.name} has {self._subgraph.input_count} inputs, but is given {len(inputs)}"
+        if len(inputs) != len(self.input_types):
+            message = f"{self._subgraph.name} has {len(self.input_types)} inputs, but is given {len(inputs)}"
             raise FoxfireError(Status.INVALID_MODEL, message)
         arrays = [np.asarray(each) if isinstance(each, np.generic) else each for each in inputs]
         return self._subgraph.body([*arrays, *self._captured], self._context)
@@ -61,8 +64,9 @@ class BoundNode:
         for name, graph in subgraphs(node).items():
             body = compile_body(graph) if compile_body else Program(graph, function).run
             start, end = end, end + len(captures(graph))
-            types = tuple(value_type(value.type, value.shape) for value in graph.outputs)
-            self._subgraphs.append(_Subgraph(name, body, len(graph.inputs), slice(start, end), types))
+            self._subgraphs.append(
+                _Subgraph(name, body, slice(start, end), _types(graph.inputs), _types(graph.outputs))
+            )
 
     def __call__(self, values: Sequence[Value], context: RunContext) -> list[Value]:
         if not self._gaps and not self._subgraphs:
@@ -71,6 +75,10 @@ class BoundNode:
         for index in self._gaps:
             inputs.insert(index, None)
         return self._call(*inputs, **{each.name: _SubgraphCall(each, values, context) for each in self._subgraphs})
+
+
+def _types(values: Sequence[ir.Value]) -> tuple[ValueType, ...]:
+    return tuple(value_type(value.type, value.shape) for value in values)
 
 
 class _Step(NamedTuple):
@@ -101,19 +109,20 @@ class Program:
         outputs = self.outputs if outputs is None else outputs
         slots = [*values, *self._rest]
         trace = context.trace if context.trace and TraceLevel.OPERATOR in context.trace.level else None
+        sizes: dict[int, int] = {}
         held = claimed = 0
         for step, dying in self._schedule(outputs):
             context.raise_if_cancelled()
             start_ns = time.monotonic_ns() if trace else 0
             for slot, result in zip(step.writes, step.node([slots[s] for s in step.reads], context), strict=True):
-                slots[slot] = result
-                held += value_bytes(result)
+                slots[slot], sizes[slot] = result, value_bytes(result)
+                held += sizes[slot]
             if trace:
                 trace.add(step.name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), step.span_args)
             if held > claimed:
                 context.claim_memory(claimed := held)
             for slot in dying:
-                held -= value_bytes(slots[slot])
+                held -= sizes.pop(slot)
                 slots[slot] = None
         return [slots[slot] for slot in outputs]
 
@@ -142,4 +151,6 @@ def _schedule(steps: list[_Step], first_computed: int, outputs: tuple[int, ...])
 def value_bytes(value: Value) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes
-    return sum(map(value_bytes, value)) if isinstance(value, list) else 0
+    if not isinstance(value, list) or not value:
+        return 0
+    return sum(map(_NBYTES if isinstance(value[0], np.ndarray) else value_bytes, value))
