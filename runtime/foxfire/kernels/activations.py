@@ -133,7 +133,10 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 @in_float32
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_maximum(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # The maximum's own term is 1. Added to the others, it would round away a sum that is tiny.
+    peaks = shifted == 0
+    others = (np.exp(shifted) - peaks).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + (peaks.sum(axis, x.dtype, keepdims=True) - 1))
 
 
 @kernel("Hardmax", since=13)

@@ -36,9 +36,7 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Arr
         return _format(x)
     if dtype == _EXPONENT:
         return _to_exponent(x.astype(np.float64), saturate, round_mode)
-    if dtype in _SMALL_INTEGERS:
-        x = x.astype(np.int64)
-    elif dtype in _FLOAT8 and saturate:
+    if dtype in _FLOAT8 and saturate:
         largest = float(ml_dtypes.finfo(dtype).max)
         x = np.clip(x.astype(np.promote_types(x.dtype, np.float32)), -largest, largest)
     return x.astype(dtype)
