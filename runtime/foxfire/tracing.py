@@ -6,10 +6,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntFlag
 from pathlib import Path
 from typing import Any
+
+from foxfire.errors import FoxfireError, Status
+
+# The W3C header of the request that this thread is serving. A new Trace remembers it.
+TRACEPARENT: ContextVar[str] = ContextVar("traceparent", default="")
 
 
 class TraceLevel(IntFlag):
@@ -19,6 +25,15 @@ class TraceLevel(IntFlag):
     OPERATOR = 0x08
     DEBUG = 0x10
     STANDARD = 0x0F
+
+
+_ALL_LEVELS = int(TraceLevel.STANDARD | TraceLevel.DEBUG)
+
+
+def trace_level(mask: int) -> TraceLevel:
+    if not 0 < mask <= _ALL_LEVELS:
+        raise FoxfireError(Status.INVALID_VALUE, f"a trace level is a mask from 1 to {_ALL_LEVELS}, got {mask}")
+    return TraceLevel(mask)
 
 
 @dataclass(slots=True)
@@ -39,6 +54,7 @@ class Trace:
 
     level: TraceLevel = TraceLevel.STANDARD
     spans: list[Span] = field(default_factory=list)
+    traceparent: str = field(default_factory=TRACEPARENT.get, repr=False, compare=False)
     _epoch_ns: int = field(default_factory=lambda: time.time_ns() - time.monotonic_ns(), repr=False, compare=False)
 
     def add(self, name: str, level: TraceLevel, start_ns: int, end_ns: int, args: dict[str, str]) -> None:

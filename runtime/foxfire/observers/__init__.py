@@ -1,0 +1,1 @@
+"""What watches the runs of a host: trace exporters and captures. Private."""

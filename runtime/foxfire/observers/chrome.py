@@ -1,0 +1,65 @@
+"""Appends traces to a rotating set of files in Chrome's format, which Perfetto opens."""
+
+import json
+import os
+import tempfile
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from foxfire.tracing import Trace
+
+_HEAD = b'{"traceEvents": [\n{"name": "process_name", "ph": "M", "pid": 0, "args": {"name": "foxfire"}}'
+_TAIL = b"\n]}\n"
+
+
+class ChromeFiles:
+    """A file is whole JSON after each run, and no run is split over two. Only files made here are ever deleted."""
+
+    def __init__(self, folder: Path, file_bytes: int, kept: int) -> None:
+        self._folder = folder
+        self._file_bytes = file_bytes
+        self._kept = kept
+        self._files: deque[Path] = deque()
+        self._made = 0
+        self._end = 0  # Where the tail of the newest file starts.
+
+    def wants(self, traceparent: str) -> bool:
+        return False
+
+    def export(self, trace: Trace) -> None:
+        events = b",\n" + json.dumps(trace.chrome_events())[1:-1].encode()
+        if not self._files or self._end >= self._file_bytes or not self._files[-1].exists():
+            self._rotate()
+        try:
+            self._write(events)
+        except OSError:
+            with suppress(OSError):  # On a full disk, the tail still fits where it was.
+                self._write(b"")
+            raise
+
+    def close(self) -> None:
+        """No file is kept open."""
+
+    def _write(self, data: bytes) -> None:
+        with self._files[-1].open("r+b") as file:
+            file.seek(self._end)
+            file.write(data + _TAIL)
+            file.truncate()
+        self._end += len(data)
+
+    def _rotate(self) -> None:
+        while len(self._files) >= self._kept:
+            self._files.popleft().unlink(missing_ok=True)
+        self._made += 1
+        prefix = f"trace-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{self._made:06}-"
+        descriptor, name = tempfile.mkstemp(".json", prefix, self._folder)
+        os.close(descriptor)
+        try:
+            Path(name).write_bytes(_HEAD + _TAIL)
+        except OSError:
+            os.unlink(name)
+            raise
+        self._files.append(Path(name))
+        self._end = len(_HEAD)
