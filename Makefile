@@ -7,7 +7,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 # ONNX Runtime, the oracle of the tests, would otherwise report its use to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-slow test-models lint format models bench clean
+.PHONY: help demo test test-slow test-models lint format models bench image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -42,6 +42,9 @@ bench: models ## Speed beside ONNX Runtime and OpenVINO
 	$(FULL)/pip install -q --no-deps openvino  # Its dependencies include a telemetry package.
 	$(FULL)/python -m benchmarks.speed
 
+image: .venv/installed ## Build the Dockerfile with buildah, and get an inference from it (as root)
+	$(BIN)/python deploy/check_image.py
+
 clean: ## Remove the environments and what was built
 	rm -rf .venv .venv-* build dist
 
@@ -64,5 +67,5 @@ clean: ## Remove the environments and what was built
 	@touch $@
 
 .venv-full/installed: pyproject.toml | $(FULL)/pip
-	$(FULL)/pip install -q -e . --group test --group models
+	$(FULL)/pip install -q -e '.[ray]' --group test --group models
 	@touch $@
