@@ -210,6 +210,8 @@ def _matmul(view: _View) -> Flow:
 @_rule("Gemm")
 @_rule("FusedGemm", "com.microsoft")
 def _gemm(view: _View) -> Flow:
+    if view.rank != 2:
+        return _OPAQUE
     left, right = [0, None][:: -1 if view.flag("transA") else 1], [None, 1][:: -1 if view.flag("transB") else 1]
     return Flow([left, right, *(_aligned([0, 1], rank) for rank in view.ranks[2:])], [[0, 1]])
 

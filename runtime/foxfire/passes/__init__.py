@@ -6,6 +6,7 @@ from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
 from foxfire.passes import folding, fusing, inlining, recomposing, simplifying
 from foxfire.passes.driver import Rewriter, remove_dead_code
+from foxfire.passes.narrow import narrow
 
 __all__ = ["optimize"]
 
@@ -46,6 +47,7 @@ def optimize(function: Function, keep: Collection[str] = ()) -> Function:
         if not rewriter.sweep(rules):
             break
     simplifying.merge_twins(rewriter)
+    narrow(result)
     remove_dead_code(result.graph)
     return result
 

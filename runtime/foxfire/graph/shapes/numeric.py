@@ -40,12 +40,15 @@ def matmul(site: Site) -> None:
             site.broadcast_to(site.shape(index), (*b[:-2], 1, b[-1]))
 
 
+def transposed(shape: Shape, swap: int | None) -> Shape:
+    return shape[:-2] + shape[-2:][::-1] if swap else shape
+
+
 @rule("Gemm")
+@rule("FusedGemm", "com.microsoft")
 def gemm(site: Site) -> None:
-    a, b = (
-        site.shape(index, 2)[:: -1 if site.attribute(name) else 1] for index, name in enumerate(("transA", "transB"))
-    )
-    shape = matmul_shape(site, a, b)
+    a, b = site.shape(0, 2 if site.opset < 29 else None), site.shape(1, 2)
+    shape = matmul_shape(site, transposed(a, site.attribute("transA")), transposed(b, site.attribute("transB")))
     if site.has(2):
         site.broadcast_to(site.shape(2), shape)
     site.output(shape, dtype=site.info(0).dtype)

@@ -3,6 +3,8 @@
 import math
 from fractions import Fraction
 
+import numpy as np
+
 from foxfire.graph.shapes.elementwise import require_scalars
 from foxfire.graph.shapes.facts import Shape
 from foxfire.graph.shapes.parameters import Window
@@ -32,7 +34,7 @@ def _auto_pad(site: Site) -> str:
     return mode
 
 
-def _slide(site: Site, image: Shape, kernel: Shape) -> Shape:
+def slide(site: Site, image: Shape, kernel: Shape) -> Shape:
     """The number of window positions along each axis."""
     window, mode, ceil = _given_window(site, kernel), _auto_pad(site), site.attribute("ceil_mode", 0)
     axes = []
@@ -68,6 +70,7 @@ def _filter(site: Site, index: int) -> Shape:
 
 
 @rule("Conv ConvInteger QLinearConv")
+@rule("FusedConv", "com.microsoft")
 def conv(site: Site) -> None:
     weights_at, bias_at = {"QLinearConv": (3, 8), "ConvInteger": (1, 4)}.get(site.node.op_type, (1, 2))
     (filters, depth, *kernel), group = _filter(site, weights_at), site.attribute("group", 1)
@@ -81,7 +84,10 @@ def conv(site: Site) -> None:
         for index in filter(site.has, (3,) if weights_at == 1 else (4, 5)):
             site.broadcast_to((product(site.shape(index)),), (filters,))
     dtype = site.info(0).dtype if site.node.domain else None
-    site.output([batch, filters, *_slide(site, tuple(image), tuple(kernel))], dtype=dtype)
+    shape = (batch, filters, *slide(site, tuple(image), tuple(kernel)))
+    if site.node.op_type == "FusedConv" and site.has(3):
+        site.equal_shapes(site.shape(3), shape, "the addend's and the result's shapes")
+    site.output(shape, dtype=dtype)
 
 
 @rule("ConvTranspose")
@@ -114,7 +120,7 @@ def conv_transpose(site: Site) -> None:
 def pool(site: Site) -> None:
     kernel = tuple(site.attribute("kernel_shape"))
     shape = site.shape(0, len(kernel) + 2)
-    result = shape[:2] + _slide(site, shape[2:], kernel)
+    result = shape[:2] + slide(site, shape[2:], kernel)
     site.output(result)
     site.output(result)
 
@@ -128,15 +134,19 @@ def global_pool(site: Site) -> None:
     site.output(shape[:2] + ones)
 
 
-def _scaled(size: Dim, scale: float) -> Dim | None:
-    """floor(size * scale), unless it could depend on the precision of the product."""
+def _scaled(site: Site, size: Dim, scale: float) -> Dim | None:
+    """The kernel multiplies in float32. For a size that is not known, that product must be exact."""
     if not 0 < scale < math.inf:
         raise UnknownError
+    if scale == 1:
+        return size
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
     ratio = Fraction(scale)
-    count = size * ratio.numerator // ratio.denominator
-    if ratio.denominator <= 256:
-        return count
-    return count if isinstance(size, int) and math.floor(size * scale * (1 + 2e-7)) == count else None
+    if ratio.denominator > 256:
+        return None
+    site.assume_nonnegative(2**24 - size * ratio.numerator, "an axis of {} is too long to scale exactly", size)
+    return size * ratio.numerator // ratio.denominator
 
 
 @rule("Resize Upsample")
@@ -147,10 +157,10 @@ def resize(site: Site) -> None:
     if site.has(3) and site.info(3).shape != (0,):
         if not site.is_dynamic(3) and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch":
             sizes = list(map(site.size, site.contents(3)))
-    elif site.attribute("coordinate_transformation_mode") != "tf_crop_and_resize":
+    else:
         scales = site.attribute("scales", site.constant(1 if site.opset < 11 else 2))
         if scales is not None:
-            sizes = [_scaled(shape[axis], float(scale)) for axis, scale in zip(axes, scales, strict=True)]
+            sizes = [_scaled(site, shape[axis], float(scale)) for axis, scale in zip(axes, scales, strict=True)]
     result = list[Dim | None](shape)
     for axis, size in zip(axes, sizes, strict=True):
         result[axis] = size
