@@ -7,13 +7,14 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.kernels.common import check_choice, in_float32, mismatch, normalize_axis
+from foxfire.kernels.elementwise import clip
 from foxfire.kernels.registry import kernel
 from foxfire.kernels.special import erf
 
 
 @kernel("Relu", since=6)
 def relu(x: Array) -> Array:
-    return np.maximum(x, x.dtype.type(0))
+    return clip(x, np.zeros((), x.dtype))
 
 
 @kernel("LeakyRelu", since=6)

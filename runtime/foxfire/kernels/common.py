@@ -63,7 +63,7 @@ def scalar(x: Array, name: str) -> Any:
 
 def ints(values: Array | Sequence[int]) -> list[int]:
     """A list of Python integers, from an attribute or from the input that replaced it in a later opset."""
-    return [int(each) for each in (values.ravel().tolist() if isinstance(values, np.ndarray) else values)]
+    return list(map(int, values.ravel().tolist() if isinstance(values, np.ndarray) else values))
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -73,7 +73,7 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 
 def normalize_axes(axes: Array | Sequence[int], rank: int) -> tuple[int, ...]:
-    result = tuple(normalize_axis(axis, rank) for axis in ints(axes))
+    result = tuple([normalize_axis(axis, rank) for axis in ints(axes)])
     if len(set(result)) != len(result):
         raise invalid_value(f"axes {ints(axes)} name an axis twice")
     return result
@@ -91,7 +91,7 @@ def index_on(axis: int, index: Any) -> tuple[Any, ...]:
 
 def check_indices(indices: Array, size: int) -> None:
     """Refuse an index outside [-size, size)."""
-    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+    for index in (int(indices.min()), int(indices.max())) if indices.size > 2 else indices.ravel().tolist():
         if not -size <= index < size:
             raise invalid_value(f"index {index} is out of range for a dimension of size {size}")
 
@@ -110,9 +110,11 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 def check_broadcast(*inputs: Array, itemsize: int | None = None) -> None:
     """Refuse inputs that do not broadcast, or whose result is too large. The last input gives the element size."""
-    shapes = {x.shape for x in inputs if x.size != 1}
-    if len(shapes) > 1:
-        check_tensor_size(broadcast_shape(*(x.shape for x in inputs)), itemsize or inputs[-1].itemsize)
+    longest = max([x.shape for x in inputs], key=len)
+    for x in inputs:
+        # A scalar or a bias, as most are, cannot make the result larger than an input.
+        if x.size != 1 and x.shape != longest[len(longest) - x.ndim :]:
+            return check_tensor_size(broadcast_shape(*[x.shape for x in inputs]), itemsize or inputs[-1].itemsize)
 
 
 def full(shape: Sequence[int], value: Any, dtype: DType) -> Array:

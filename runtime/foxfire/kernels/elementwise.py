@@ -6,7 +6,16 @@ from collections.abc import Callable
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.kernels.common import check_broadcast, check_choice, in_float32, invalid_value, scalar, widen
+from foxfire.kernels.common import (
+    check_broadcast,
+    check_choice,
+    highest,
+    in_float32,
+    invalid_value,
+    lowest,
+    scalar,
+    widen,
+)
 from foxfire.kernels.registry import kernel
 
 # Operator: its first opset here (legacy.py has the older forms), and the NumPy function with the same meaning.
@@ -157,13 +166,12 @@ def mean(*inputs: Array) -> Array:
 
 
 @kernel("Clip", since=11)
+@in_float32
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     """If the bounds cross, everything becomes the upper one."""
-    if low is not None:
-        x = np.maximum(x, x.dtype.type(scalar(low, "min")))
-    if high is not None:
-        x = np.minimum(x, x.dtype.type(scalar(high, "max")))
-    return x
+    least = lowest(x.dtype) if low is None else scalar(low, "min")
+    most = highest(x.dtype) if high is None else scalar(high, "max")
+    return x.clip(x.dtype.type(least), x.dtype.type(most))  # With both bounds it is quicker than np.maximum.
 
 
 @kernel("Where", since=9)

@@ -71,8 +71,8 @@ def squeeze(x: Array, axes: Array | Sequence[int] | None = None) -> Array:
 
 @kernel("Unsqueeze", since=13)
 def unsqueeze(x: Array, axes: Array | Sequence[int]) -> Array:
-    dims = list(x.shape)
-    for axis in sorted(normalize_axes(axes, x.ndim + np.size(axes))):
+    dims, added = list(x.shape), ints(axes)
+    for axis in sorted(normalize_axes(added, x.ndim + len(added))):
         dims.insert(axis, 1)
     return x.reshape(dims)
 

@@ -11,6 +11,9 @@ from foxfire.kernels.common import broadcast_shape, in_float32, invalid_value, m
 from foxfire.kernels.registry import kernel
 from foxfire.limits import LIMITS, check_tensor_size
 
+_SLAB = 32
+_SMALL_PRODUCT = 100**3  # OpenBLAS packs nothing for a product of up to this many terms.
+
 
 @kernel("MatMul")
 @in_float32
@@ -22,7 +25,17 @@ def matmul(a: Array, b: Array) -> Array:
     check_tensor_size(shape, a.itemsize)
     if a.ndim > 2 and b.ndim == 2:  # One large product is quicker than a stack of small ones.
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    if a.ndim == b.ndim == 2 and _is_thin(a, b):
+        slabs = a.reshape(len(a), -1, _SLAB).swapaxes(0, 1) @ b.reshape(-1, _SLAB, b.shape[1])
+        return slabs.sum(0, a.dtype).reshape(shape)
     return np.matmul(_for_blas(a), _for_blas(b)).reshape(shape)
+
+
+def _is_thin(a: Array, b: Array) -> bool:
+    """For a few rows, BLAS spends longer repacking `b` than multiplying. It uses small slabs of `b` as they are."""
+    rows, (depth, columns) = len(a), b.shape
+    fits = rows * _SLAB * columns <= _SMALL_PRODUCT < rows * depth * columns
+    return fits and 1 < rows <= _SLAB // 2 and not depth % _SLAB and a.dtype == np.float32 and b.flags.c_contiguous
 
 
 def _for_blas(x: Array) -> Array:

@@ -61,8 +61,8 @@ def _sum(x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceMean")
 def _mean(x: Array, axes: Axes) -> Array:
-    total = _sum(x, axes)
-    return div(total, np.array(math.prod(x.shape[axis] for axis in axes), total.dtype))
+    total, count = _sum(x, axes), math.prod([x.shape[axis] for axis in axes])
+    return total / count if x.dtype.kind == "f" else div(total, np.array(count, total.dtype))
 
 
 @_reduction("ReduceProd")
