@@ -72,7 +72,7 @@ def check(buildah: list[str], work: Path) -> None:
             addresses = json.loads(server.stdout.readline())
             images, labels = load_digits("held_out")
             with Client(addresses["grpc"]) as client:
-                answers = client.graph(MODEL.stem).run({"image": images}, timeout=60)["logits"].argmax(axis=1)
+                answers = client.model(MODEL.stem).run({"image": images}, timeout=60)["logits"].argmax(axis=1)
             accuracy = (answers == labels).mean()
             require(accuracy > 0.95, f"it reads {accuracy:.1%} of the digits over gRPC")
             port = addresses["http"].rpartition(":")[2]
