@@ -1,0 +1,77 @@
+"""Addresses and TLS, for both ports."""
+
+import socket
+import ssl
+from pathlib import Path
+
+import grpc
+
+from foxfire.errors import FoxfireError, Status
+from foxfire_server.settings import ServerSettings
+
+_BACKLOG = 1024
+
+
+def resolve(host: str) -> str:
+    """One numeric address, so that both ports and the access policy mean the same one."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise FoxfireError(Status.INVALID_PROPERTY, f"--host {host!r} is not an address: {error}") from None
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, option: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        message = f"cannot listen on {join(host, port)}: {cause}; choose another {option}"
+        raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message) from None
+
+
+def listen_grpc(server: grpc.Server, settings: ServerSettings) -> int:
+    """Bind the gRPC port and give its number. Call `tls_context` first, which says what is wrong with the files."""
+    address = join(settings.host, settings.grpc_port)
+    listen(settings.host, settings.grpc_port, "--grpc-port").close()  # gRPC's own error does not say why.
+    try:
+        if settings.tls_cert is None or settings.tls_key is None:
+            return server.add_insecure_port(address)
+        authorities = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
+        pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+        return server.add_secure_port(address, grpc.ssl_server_credentials([pair], authorities, bool(authorities)))
+    except RuntimeError:
+        raise FoxfireError(Status.NO_SYSTEM_RESOURCES, f"gRPC cannot listen on {address}") from None
+
+
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    cert, key, authorities = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert or key or authorities):
+        return None
+    if not (cert and key):
+        raise FoxfireError(Status.INVALID_PROPERTY, "TLS needs both --tls-cert and --tls-key")
+    for path in filter(None, (cert, key, authorities)):
+        if not path.is_file():
+            raise FoxfireError(Status.INVALID_PROPERTY, f"TLS: there is no file {str(path)!r}")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password=lambda: _refuse_encrypted(key))
+    except ssl.SSLError as error:
+        message = f"{str(cert)!r} and {str(key)!r} are not a PEM certificate and its key: {error.reason or error}"
+        raise FoxfireError(Status.INVALID_PROPERTY, message) from None
+    if authorities:
+        try:
+            context.load_verify_locations(authorities)
+        except ssl.SSLError:
+            raise FoxfireError(Status.INVALID_PROPERTY, f"{str(authorities)!r} holds no PEM certificate") from None
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
+def _refuse_encrypted(key: Path) -> str:
+    raise FoxfireError(Status.INVALID_PROPERTY, f"the key {str(key)!r} has a passphrase; give one without")

@@ -1,0 +1,92 @@
+"""Where models lie on disk: single files, folders of files, and Triton's layout."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from foxfire.errors import FoxfireError, Status
+
+CONFIG_FILE = "config.pbtxt"
+MODEL_FILE = "model.onnx"
+VERSION = re.compile(r"[1-9][0-9]{0,17}")
+
+Fingerprint = frozenset[tuple[Path, int, int, int]]
+
+
+@dataclass(frozen=True)
+class Root:
+    """A path given to `foxfire serve`. `name` replaces the stem of a single file."""
+
+    path: Path
+    name: str | None = None
+
+
+def check_name(kind: str, name: str) -> None:
+    """Refuse a name that could not be one component of a path."""
+    if not 0 < len(name) <= 255 or name in (".", "..") or "/" in name or "\\" in name or not name.isprintable():
+        raise FoxfireError(Status.INVALID_NAME, f"{kind} {name!r} must be a plain name, without path parts")
+
+
+def discover(roots: Iterable[Root]) -> dict[str, list[Path]]:
+    """The files or folders that claim each model name. Raises OSError if a folder cannot be listed."""
+    found: dict[str, list[Path]] = {}
+    for root in roots:
+        if root.path.is_file() or _has_versions(root.path):
+            paths = [root.path]
+        elif root.path.exists():
+            paths = [path for path in sorted(root.path.iterdir()) if _is_model(path)]
+        else:
+            paths = []
+        for path in paths:
+            claims = found.setdefault(root.name or (path.name if path.is_dir() else path.stem), [])
+            if path not in claims:
+                claims.append(path)
+    return found
+
+
+def _has_versions(folder: Path) -> bool:
+    """Whether a root is itself one model's folder, and not a repository."""
+    return any((each / MODEL_FILE).exists() for each in _version_folders(folder)) or (folder / CONFIG_FILE).is_file()
+
+
+def _is_model(path: Path) -> bool:
+    if path.name.startswith("."):
+        return False
+    if not path.is_dir():
+        return path.suffix.lower() == ".onnx"
+    try:
+        return (path / CONFIG_FILE).exists() or (path / MODEL_FILE).exists() or bool(_version_folders(path))
+    except PermissionError:  # Such as lost+found at the top of a volume.
+        return False
+
+
+def _version_folders(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("*") if VERSION.fullmatch(each.name) and each.is_dir()]
+
+
+def version_files(path: Path, filename: str) -> Mapping[int, Path]:
+    """The model file of each version. A model without version folders is version 1."""
+    if not path.is_dir():
+        return {1: path}
+    files = {int(each.name): each / filename for each in _version_folders(path)}
+    if not files and not (path / filename).exists():
+        raise FoxfireError(Status.INVALID_MODEL, f"found no version folder, such as 1/{filename}")
+    files = files or {1: path / filename}
+    return {version: file / MODEL_FILE if file.is_dir() else file for version, file in files.items()}
+
+
+def fingerprint(paths: Iterable[Path]) -> Fingerprint:
+    """Changes whenever a file of the model does. A single file's external data is taken to share its stem."""
+    entries = set()
+    for path in paths:
+        if path.is_dir():
+            # Version folders are named again because rglob does not follow links.
+            files = [file for folder in (path, *_version_folders(path)) for file in folder.rglob("*")]
+        else:
+            files = [file for file in path.parent.iterdir() if file.name.startswith(f"{path.stem}.")] + [path]
+        for file in files:
+            if file.is_file():
+                info = file.stat()
+                entries.add((file, info.st_ino, info.st_size, info.st_mtime_ns))
+    return frozenset(entries)

@@ -1,0 +1,138 @@
+"""The whole server: one host manager, behind a gRPC port and an HTTP port."""
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from grpc_health.v1 import health_pb2
+
+from foxfire.errors import FoxfireError, Status
+from foxfire.host.manager import HostManager
+from foxfire.observers.attach import attach
+from foxfire.observers.settings import ObserverSettings
+from foxfire_proto import onnxifi_pb2, open_inference
+from foxfire_server import grpc_server, health, listening
+from foxfire_server.auth import Right, is_loopback
+from foxfire_server.logs import log
+from foxfire_server.onnxifi import service as onnxifi
+from foxfire_server.onnxifi.settings import OnnxifiSettings
+from foxfire_server.open_inference import grpc_service
+from foxfire_server.open_inference.core import Core
+from foxfire_server.open_inference.rest import RestServer
+from foxfire_server.repository import hub
+from foxfire_server.repository.layout import Root
+from foxfire_server.repository.manager import Repository
+from foxfire_server.settings import ServerSettings
+
+_FLUSH_SECONDS = 1.0  # The least time left for sending the last answers.
+
+
+class Server:
+    """It listens from when it is made, is ready after `load`, and ends with `stop`."""
+
+    def __init__(
+        self, paths: Sequence[str], settings: ServerSettings, handles: OnnxifiSettings, observers: ObserverSettings
+    ) -> None:
+        self._settings = settings = dataclasses.replace(settings, host=listening.resolve(settings.host))
+        self._stopped = threading.Event()
+        self._readiness = threading.Lock()
+        tls = listening.tls_context(settings)
+        with ExitStack() as stack:
+            http_socket = stack.enter_context(listening.listen(settings.host, settings.http_port, "--http-port"))
+            host = HostManager(settings.device, threads=settings.threads, max_queue=settings.max_queue)
+            stack.enter_context(attach(host, observers))
+            stack.callback(host.close, cancel=True)
+            self._roots = [hub.download(path) if path.startswith("hf://") else Root(Path(path)) for path in paths]
+            self.repository = Repository(host, self._roots, settings)
+            self._core = core = Core(host, self.repository, settings)
+            self._onnxifi = onnxifi.OnnxifiService(
+                host,
+                handles,
+                served=self.repository.network,
+                regions=core.regions,
+                failure=core.metrics.failure,
+                request_bytes=core.bytes,
+            )
+            stack.callback(self._onnxifi.close)
+            self._inference = grpc_service.InferenceService(core)
+            self._health = health.HealthService([grpc_service.SERVICE_NAME, onnxifi.SERVICE_NAME])
+            self._grpc = grpc_server.create(
+                core,
+                probes=health.METHODS | grpc_service.HEALTH_METHODS,
+                loading={*grpc_service.LOAD_METHODS, *onnxifi.LOAD_METHODS},
+            )
+            for service in (self._onnxifi, self._inference, self._health):
+                service.add_to(self._grpc)
+            files = (onnxifi_pb2.DESCRIPTOR, open_inference.SERVICE.file, health_pb2.DESCRIPTOR)
+            grpc_server.add_reflection(self._grpc, files)
+            self.grpc_address = listening.join(settings.host, listening.listen_grpc(self._grpc, settings))
+            self.http_address = listening.join(settings.host, http_socket.getsockname()[1])
+            self._grpc.start()
+            self._rest = RestServer(core, http_socket, tls)
+            self._resources = stack.pop_all()
+        log("listening", grpc=self.grpc_address, http=self.http_address, tls=tls is not None)
+        if not is_loopback(settings.host):
+            self._warn_of_exposure(encrypted=tls is not None)
+
+    def load(self) -> None:
+        """Load the models and turn ready. Raises if some were named, none can be served, and none is watched for."""
+        faults = []
+        for root in self._roots:
+            if not root.path.exists():
+                faults.append(FoxfireError(Status.INVALID_MODEL, f"there is no file or folder {str(root.path)!r}"))
+                log("load failed", logging.ERROR, status=faults[-1].status.name, error=faults[-1].message)
+        faults += self.repository.load_wanted(self._stopped)
+        if faults and not self.repository.serving() and not self._settings.watch:
+            raise faults[0]
+        if self._roots and not self.repository.index():
+            log("found no model", logging.WARNING, expected="NAME.onnx or NAME/VERSION/model.onnx")
+        self._set_ready(True)
+
+    def watch(self) -> None:
+        """Follow the disk until the server stops, if that is asked for."""
+        while self._settings.watch and not self._stopped.wait(self._settings.watch):
+            self.repository.poll()
+
+    def stop(self, drain: bool = True) -> None:
+        """Go unready, refuse new requests, and finish those that were accepted."""
+        self._stopped.set()
+        self._set_ready(False)
+        log("stopping")
+        time.sleep(self._settings.drain_seconds if drain else 0)
+        deadline = time.monotonic() + self._settings.grace_seconds
+
+        def left() -> float:
+            return max(deadline - time.monotonic(), 0)
+
+        self._core.stopping = True
+        self._inference.close_streams()
+        self._onnxifi.drain(left())  # Its clients need further calls to collect the runs that it accepted.
+        self._core.requests.close()
+        if not self._core.requests.wait_until_returned(left()):
+            log("requests cut off", logging.WARNING, count=self._core.requests.used, limit="grace_seconds")
+        self._close_ports(max(left(), _FLUSH_SECONDS))
+        log("stopped")
+
+    def _close_ports(self, grace: float) -> None:
+        self._health.close()
+        closed = self._grpc.stop(grace)
+        self._rest.stop(grace)
+        closed.wait()
+        self._resources.close()
+
+    def _set_ready(self, ready: bool) -> None:
+        with self._readiness:
+            self._core.ready = ready and not self._stopped.is_set()
+            self._health.set(self._core.ready)
+
+    def _warn_of_exposure(self, encrypted: bool) -> None:
+        settings, anonymous = self._settings, self._core.policy.anonymous
+        if anonymous is not Right.NONE and not settings.tls_client_ca:
+            allowed = "run and load models" if anonymous is Right.LOAD else "run models"
+            log("no token is needed", logging.WARNING, address=settings.host, anyone_may=allowed)
+        if (settings.infer_token or settings.load_token) and not encrypted:
+            log("tokens travel unencrypted", logging.WARNING, remedy="--tls-cert")

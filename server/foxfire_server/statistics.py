@@ -1,0 +1,103 @@
+"""What one version of a model has done, for the statistics call and for Prometheus."""
+
+import threading
+import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from foxfire.host.run import Run
+
+_LATENCY_BOUNDS_NS = [int(step * 10**power) for power in range(5, 11) for step in (1, 2.5, 5)]  # 0.1 ms to 50 s.
+_BATCH_BOUNDS = [2**power for power in range(11)]
+_MAX_BATCH_SIZES = 1024
+
+
+@dataclass(slots=True)
+class Total:
+    count: int = 0
+    sum: int = 0
+
+    def add(self, value: int) -> None:
+        self.count += 1
+        self.sum += value
+
+    def as_duration(self) -> dict[str, int]:
+        return {"count": self.count, "ns": self.sum}
+
+
+class Histogram(Total):
+    """`buckets[i]` counts the values above bound i - 1 and up to bound i; the last has no upper bound."""
+
+    def __init__(self, bounds: Sequence[int]) -> None:
+        super().__init__()
+        self.bounds = bounds
+        self.buckets = [0] * (len(bounds) + 1)
+
+    def add(self, value: int) -> None:
+        self.count += 1
+        self.sum += value
+        self.buckets[bisect_left(self.bounds, value)] += 1
+
+
+class Statistics:
+    """Runs are counted whichever protocol brought them, and requests only for Open Inference. Times are in ns."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.success, self.queue, self.compute = (Histogram(_LATENCY_BOUNDS_NS) for _ in range(3))
+        self.failure, self.decoding, self.encoding = Total(), Total(), Total()
+        self.batches = Histogram(_BATCH_BOUNDS)
+        self.rows = 0
+        self.last_compute_ns = 0
+        self._last_request = 0.0
+        self._by_batch_size: dict[int, Total] = defaultdict(Total)
+
+    def add_run(self, run: Run) -> None:
+        compute_ns = self.last_compute_ns = run.compute_ns
+        with self.lock:
+            self.queue.add(run.queue_ns)
+            self.compute.add(compute_ns)
+            if run.leads_batch:
+                self.batches.add(run.batch_size)
+                if run.batch_size in self._by_batch_size or len(self._by_batch_size) < _MAX_BATCH_SIZES:
+                    self._by_batch_size[run.batch_size].add(compute_ns)
+
+    def add_success(self, rows: int, total_ns: int, decoding_ns: int, encoding_ns: int) -> None:
+        with self.lock:
+            self.rows += rows
+            self.success.add(total_ns)
+            self.decoding.add(decoding_ns)
+            self.encoding.add(encoding_ns)
+            self._last_request = time.time()
+
+    def add_failure(self, total_ns: int) -> None:
+        with self.lock:
+            self.failure.add(total_ns)
+
+    def describe(self) -> dict[str, Any]:
+        """The fields of Triton's ModelStatistics."""
+        nothing = Total().as_duration()
+        with self.lock:
+            totals = {
+                **{"success": self.success, "fail": self.failure, "queue": self.queue, "compute_input": self.decoding},
+                **{"compute_infer": self.compute, "compute_output": self.encoding},
+                **{"cache_hit": Total(), "cache_miss": Total()},
+            }
+            return {
+                "last_inference": int(self._last_request * 1000),
+                "inference_count": self.rows,
+                "execution_count": self.batches.count,
+                "inference_stats": {name: total.as_duration() for name, total in totals.items()},
+                "batch_stats": [
+                    {
+                        "batch_size": size,
+                        "compute_input": nothing,
+                        "compute_infer": total.as_duration(),
+                        "compute_output": nothing,
+                    }
+                    for size, total in sorted(self._by_batch_size.items())
+                ],
+            }
