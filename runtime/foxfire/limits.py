@@ -37,8 +37,8 @@ LIMITS = Limits()
 
 def check_tensor_size(shape: Iterable[int], itemsize: int) -> None:
     """Refuse a tensor that is too large, before anything is allocated for it."""
-    dims = [int(dim) for dim in shape]
-    if any(dim < 0 for dim in dims):
+    dims = list(map(int, shape))
+    if dims and min(dims) < 0:
         raise FoxfireError(Status.INVALID_SHAPE, f"shape {dims} has a negative dimension")
     size = math.prod(dims) * itemsize
     if size > LIMITS.max_tensor_bytes:
