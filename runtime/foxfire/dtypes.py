@@ -1,5 +1,6 @@
 """Run-time values, their element types, and the declared types of inputs and outputs."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -49,6 +50,7 @@ _TYPES = _NUMPY_TYPES | _ML_TYPES
 _CODES = {numpy_name: code for code, (_, numpy_name) in _TYPES.items()}
 
 
+@functools.cache
 def numpy_type(code: int) -> np.dtype[Any]:
     """The NumPy type of a TensorProto element type. Types below 8 bits take a byte for each element."""
     if code in _NUMPY_TYPES:

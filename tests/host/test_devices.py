@@ -63,6 +63,7 @@ def container(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
         monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+        monkeypatch.setattr(machine, "core_quotas", machine.core_quotas.__wrapped__)
         monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
         monkeypatch.setattr(machine, "usable_cores", lambda: frozenset(range(64)))
 

@@ -3,7 +3,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
 
 import foxfire
 from foxfire import FoxfireError, Session, Status
@@ -85,25 +84,38 @@ def test_models_spread_over_devices_that_are_alike(new_host):
     assert [each.report.nodes[0].device for each in networks] == ["interpreter0", "interpreter1", "interpreter0"]
 
 
-def test_tables_are_spread_by_size_with_their_pooling(backend):
-    sizes = [1000, 4000, 2000, 3000]
-    tables = [numpy_helper.from_array(rows(size, 16, seed=size), f"t{index}") for index, size in enumerate(sizes)]
-    nodes = []
-    for index in range(4):
-        nodes.append(helper.make_node("Gather", [f"t{index}", "ids"], [f"r{index}"], f"lookup{index}"))
-        nodes.append(helper.make_node("ReduceSum", [f"r{index}"], [f"s{index}"], f"pool{index}", axes=[1], keepdims=0))
-    nodes.append(helper.make_node("Sum", ["s0", "s1", "s2", "s3"], ["y"], "top"))
-    model = model_of("g (int64[N,5] ids) => (float[N,16] y) {}", opset=11)
-    model.graph.node.extend(nodes)
-    model.graph.initializer.extend(tables)
+def recommender(sizes):
+    """Each table has its own slice of the ids, a lookup and a pooling. Returns the model, a feed and its answer."""
+    tables = {f"t{index}": rows(size, 16, seed=size) for index, size in enumerate(sizes)}
+    columns = {f"c{index}": np.array(index) for index in range(len(sizes))}
+    nodes = [
+        f"""[column{i}] i{i} = Gather<axis=1>(ids, c{i})
+            [lookup{i}] r{i} = Gather(t{i}, i{i})
+            [pool{i}] s{i} = ReduceSum<axes=[1], keepdims=0>(r{i})"""
+        for i in range(len(sizes))
+    ]
+    top = f"[top] y = Sum({', '.join(f's{index}' for index in range(len(sizes)))})"
+    graph = f"g (int64[N,{len(sizes)},5] ids) => (float[N,16] y) {{ {' '.join(nodes)} {top} }}"
+    ids = np.random.default_rng(0).integers(min(sizes), size=(2, len(sizes), 5))
+    expected = sum(table[ids[:, index]].sum(1) for index, table in enumerate(tables.values()))
+    return model_of(graph, opset=11, **tables, **columns), {"ids": ids}, expected
+
+
+def test_tables_are_spread_by_size_with_what_feeds_and_pools_them(backend):
+    model, feed, expected = recommender([1000, 4000, 2000, 3000])
     session = Session(model, devices=[f"{backend}:memory=350KiB"] * 2, plan="tables")
     where = homes(session.report)
     assert where["lookup0"] == where["lookup1"] != where["lookup2"] == where["lookup3"]
-    assert all(where[f"pool{index}"] == where[f"lookup{index}"] for index in range(4))
+    assert all(where[f"column{index}"] == where[f"lookup{index}"] == where[f"pool{index}"] for index in range(4))
     assert sum(not partition.depends_on for partition in session.report.partitions) == 2, "they run side by side"
-    ids = np.arange(10).reshape(2, 5) * 99
-    expected = sum(numpy_helper.to_array(table)[ids].sum(1) for table in tables)
-    np.testing.assert_allclose(session.run(None, {"ids": ids})[0], expected, atol=1e-5)
+    np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-5)
+
+
+def test_tables_that_do_not_fit_in_the_graphs_order_are_spread_unasked(backend):
+    model, feed, expected = recommender([1000, 1001, 4000, 4001])
+    session = Session(model, devices=[f"{backend}:memory=350KiB"] * 2)
+    assert homes(session.report)["lookup2"] != homes(session.report)["lookup3"]
+    np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=1e-5)
 
 
 def test_any_value_may_cross_a_cut_and_any_value_may_be_an_output(backend):
@@ -137,6 +149,28 @@ def test_a_users_plan_is_followed(tmp_path):
     assert homes(session.report) == {"product0": "a", "relu0": "a", "product1": "a", "relu1": "b"}
     assert [partition.devices for partition in session.report.partitions] == [("a",), ("b", "tiny")]
     np.testing.assert_array_equal(session.run(None, feed), Session(layers(2, 32), "interpreter").run(None, feed))
+
+
+def test_nodes_that_a_plan_separates_are_not_merged():
+    model = model_of("g (float[N] x) => (float[N] y) { [one] a = Relu(x) [twin] b = Relu(x) [sum] y = Add(a, b) }")
+    report = foxfire.check(model, devices=DEVICES, plan=planned(("b", ["twin"]), ("a", None)))
+    assert homes(report) == {"one": "a", "twin": "b", "sum": "a"}
+
+
+def test_operators_that_would_be_fused_go_to_the_devices_that_take_them(backend):
+    model = model_of(
+        """g (float[N,2,3,3] x) => (float[N,2,3,3] y) {
+            [conv] c = Conv(x, w)
+            [norm] n = BatchNormalization(c, v, v, v, v)
+            [relu] y = Relu(n)
+        }""",
+        w=rows(2, 2).reshape(2, 2, 1, 1),
+        v=np.float32([1, 2]),
+    )
+    session = Session(model, devices=[f"{backend}:name=a,ops=Conv+Relu", f"{backend}:name=b,ops=BatchNormalization"])
+    assert homes(session.report) == {"conv": "a", "norm": "b", "relu": "a"}
+    feed = {"x": rows(2, 9).reshape(1, 2, 3, 3)}
+    np.testing.assert_allclose(session.run(None, feed), Session(model, "interpreter").run(None, feed), atol=1e-5)
 
 
 BAD_PLANS = {

@@ -23,7 +23,7 @@ class Binder:
 
     def bind_inputs(self, given: Mapping[str, Any]) -> dict[str, Value]:
         """Every input of the model, in the form that backends expect."""
-        if not isinstance(given, dict | Mapping):
+        if not isinstance(given, (dict, Mapping)):
             message = f"inputs must be a dict from names to values, got {type(given).__name__}"
             raise FoxfireError(Status.INVALID_VALUE, message)
         bound: dict[str, Value] = dict(self._defaults)

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from foxfire.host.job import Job, Route, Stage
 from foxfire.host.run import Run
 
 _CACHED_ROUTES = 64
+_rank = operator.attrgetter("priority", "id")
 
 
 class Offer(NamedTuple):
@@ -57,16 +59,25 @@ class Lane:
             return min(offers, key=lambda offer: _rank(offer.run))
         return offers[0] if offers else None
 
+    def offer_alone(self, run: Run) -> Offer | None:
+        """The one way to start a run that has no other beside it, if there is just one and it need not wait."""
+        roots = self.route(run.requested).roots
+        if len(roots) > 1 or self.delay_ns or run.expires_ns <= run.queued_ns:
+            return None
+        device = roots[0].idle_device()
+        return device and Offer(run, None, roots[0], device)
+
     def open_job(self, first: Run, now: int) -> Job:
-        """Take `first` from the queue, with the runs that can be merged with it."""
-        runs = self._companions(first, now)
-        requested = first.requested
-        if len(runs) > 1:
-            requested = tuple(sorted({name for run in runs for name in run.requested}))
+        """Take `first` from the queue if it is there, with the runs that can be merged with it."""
+        runs, requested, rows = [first], first.requested, first.rows
+        if self.waiting:
+            self.waiting.remove(first)
+            if companions := self._take_companions(first, now):
+                runs += companions
+                requested = tuple(sorted({name for run in runs for name in run.requested}))
+                rows = sum([run.rows for run in runs])
         job = Job(runs, self.route(requested), self.batcher)
-        rows = sum([run.rows for run in runs])
         for run in runs:
-            self.waiting.remove(run)
             run.job, run.batch_size, run.merged = job, rows, len(runs)
             run.mark_started(now)
         first.leads_batch = True
@@ -90,16 +101,18 @@ class Lane:
                 return run
         return None
 
-    def _companions(self, first: Run, now: int) -> list[Run]:
-        runs = [first]
-        if self.batcher is not None and first.batch_key is not None:
-            room = self.batcher.settings.max_batch_size - first.rows
-            for run in self.waiting:
-                if run.rows <= room and run is not first and run.batch_key == first.batch_key and run.expires_ns > now:
-                    runs.append(run)
-                    room -= run.rows
-        return runs
-
-
-def _rank(run: Run) -> tuple[int, int]:
-    return run.priority, run.id
+    def _take_companions(self, first: Run, now: int) -> list[Run]:
+        if self.batcher is None or first.batch_key is None:
+            return []
+        taken, left, room = [], [], self.batcher.settings.max_batch_size - first.rows
+        for index, run in enumerate(self.waiting):
+            if room <= 0:
+                left += self.waiting[index:]
+                break
+            if run.rows <= room and run.batch_key == first.batch_key and run.expires_ns > now:
+                taken.append(run)
+                room -= run.rows
+            else:
+                left.append(run)
+        self.waiting = left
+        return taken

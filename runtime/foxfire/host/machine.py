@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, inside a container or outside."""
 
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,9 +17,15 @@ def usable_cores() -> frozenset[int]:
 
 def default_threads() -> int:
     """The cores of the affinity mask, or the whole cores of the CPU quota if they are fewer."""
+    return max(1, min([len(usable_cores()), *core_quotas()]))
+
+
+@functools.cache
+def core_quotas() -> tuple[int, ...]:
+    """Read once, because every check asks."""
     quotas = [_numbers(folder / "cpu.max") for folder in _cgroups("")]
     quotas += [_numbers(each / "cpu.cfs_quota_us") + _numbers(each / "cpu.cfs_period_us") for each in _cgroups("cpu")]
-    return max(1, min([len(usable_cores()), *(quota[0] // quota[1] for quota in quotas if len(quota) == 2)]))
+    return tuple(quota[0] // quota[1] for quota in quotas if len(quota) == 2)
 
 
 def total_memory() -> int:

@@ -58,7 +58,7 @@ class Network:
         try:
             check_seconds("timeout", timeout)
             check_seconds("queue_timeout", queue_timeout)
-            if not isinstance(priority, int | np.integer):
+            if not isinstance(priority, (int, np.integer)):
                 raise FoxfireError(Status.INVALID_VALUE, f"priority must be a whole number, got {priority!r}")
             bound, requested = self.binder.bind_inputs(inputs), self.binder.bind_outputs(outputs)
         except FoxfireError as error:

@@ -56,6 +56,7 @@ class Run:
         self.created_ns = created_ns
         self.queued_ns = self.started_ns = self.ended_ns = 0
         self.expires_ns = math.inf
+        self._deadline_ns = _after(created_ns, timeout)
         self._timeout = timeout
         self._queue_timeout = queue_timeout
         self._callbacks: list[Callable[[Run], None]] = []
@@ -113,16 +114,16 @@ class Run:
 
     def mark_queued(self, now: int) -> None:
         self.queued_ns = now
-        self.expires_ns = min(_after(self.created_ns, self._timeout), _after(now, self._queue_timeout))
+        self.expires_ns = min(self._deadline_ns, _after(now, self._queue_timeout))
 
     def mark_started(self, now: int) -> None:
         self.started_ns = self.started_ns or now
         self._queue_timeout = None
-        self.expires_ns = min(_after(self.created_ns, self._timeout), _after(now, LIMITS.max_run_seconds or None))
+        self.expires_ns = min(self._deadline_ns, _after(now, LIMITS.max_run_seconds or None))
 
     def expiry(self) -> FoxfireError:
         """Why the run ends at `expires_ns`."""
-        if self.expires_ns == _after(self.created_ns, self._timeout):
+        if self.expires_ns == self._deadline_ns:
             state = "running" if self.started_ns else "queued"
             message = f"the timeout of {self._timeout:g} s passed while the request was {state}"
         elif self._queue_timeout is not None:

@@ -107,6 +107,9 @@ class Scheduler:
             if lane.closed:
                 refusal = FoxfireError(Status.INVALID_GRAPH, f"model {run.network.name!r} has been released")
                 self._end(run, refusal)
+            elif not self._lanes and (offer := lane.offer_alone(run)):  # An idle host has nothing to choose.
+                self._lanes[lane] = None
+                task = self._start(lane, offer, run.queued_ns, run if inline else None)
             else:
                 lane.enqueue(run)
                 self._lanes[lane] = None
@@ -138,21 +141,27 @@ class Scheduler:
         """Start all that can start. One task of the run `own` is returned, for the caller to compute."""
         kept = None
         while self._lanes and (choice := self._choose(now := time.monotonic_ns())):
-            lane, (run, job, stage, device) = choice
-            if job is None:
-                if run.expires_ns <= now:
-                    self._cancel(run, run.expiry())
-                    continue
-                job = lane.open_job(run, now)
-                self._wake_at(min([each.expires_ns for each in job.runs]))
-            job.begin(stage, device)
-            device.free_slots -= 1
-            task = Task(lane, job, stage, device)
-            if kept is None and own is not None and own.job is job:
-                kept = task
+            lane, offer = choice
+            if offer.job is None and offer.run.expires_ns <= now:
+                self._cancel(offer.run, offer.run.expiry())
             else:
-                self._hand_over(task)
+                kept = self._start(lane, offer, now, None if kept else own) or kept
         return kept
+
+    def _start(self, lane: Lane, offer: Offer, now: int, own: Run | None) -> Task | None:
+        """Take the device. The task is returned if it belongs to the run `own`, and otherwise given to a worker."""
+        run, job, stage, device = offer
+        if job is None:
+            job = lane.open_job(run, now)
+            for each in job.runs:
+                self._wake_at(each.expires_ns)
+        job.begin(stage, device)
+        device.free_slots -= 1
+        task = Task(lane, job, stage, device)
+        if own is not None and own.job is job:
+            return task
+        self._hand_over(task)
+        return None
 
     def _choose(self, now: int) -> tuple[Lane, Offer] | None:
         """The lowest priority number goes first, and networks that tie take turns."""

@@ -70,7 +70,7 @@ def _check_passable(node: ir.Node, shapes: Shapes) -> None:
             if dtype and dtype > _NEWEST_NUMPY_TYPE:
                 raise FoxfireError(Status.UNSUPPORTED_DATATYPE, f"{dtype.name.lower()} cannot pass to ONNX Runtime")
             producer = value.producer()
-            enters = value in node.inputs and (producer is None or is_engine(producer))
+            enters = not is_engine(node) and (producer is None or is_engine(producer))
             if enters and _type_of(value, shapes) is None:
                 message = f"ONNX Runtime needs the type of {value.name!r}, which the model does not declare"
                 raise FoxfireError(Status.UNSUPPORTED_DATATYPE, message)
