@@ -1,0 +1,63 @@
+"""What regressors and classifiers share: rows of features, labels, and the transforms of scores."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from foxfire.dtypes import Array
+from foxfire.errors import FoxfireError, Status
+from foxfire.kernels.activations import sigmoid, softmax
+from foxfire.kernels.checks import check_rank
+from foxfire.kernels.common import check_choice
+
+Transform: TypeAlias = Callable[[Array], Array]
+Classifier: TypeAlias = Callable[[Array], tuple[Array, Array]]
+
+
+def _softmax_of_nonzero(scores: Array) -> Array:
+    counted = np.abs(scores) > 1e-7
+    return np.where(counted, softmax(np.where(counted, scores, -np.inf)), 0)
+
+
+def _probit(scores: Array) -> Array:
+    import scipy.special
+
+    return scipy.special.ndtri(scores)
+
+
+# In the order of TreeEnsemble's numbers for them.
+TRANSFORMS: dict[str, Transform] = {
+    "NONE": lambda scores: scores,
+    "SOFTMAX": softmax,
+    "LOGISTIC": sigmoid,
+    "SOFTMAX_ZERO": _softmax_of_nonzero,
+    "PROBIT": _probit,
+}
+
+
+def score_transform(name: str, dtype: type | None = np.float32) -> Transform:
+    check_choice("post_transform", name, TRANSFORMS)
+    return lambda scores: np.asarray(TRANSFORMS[name](scores), dtype)
+
+
+def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
+    if bool(integers) == bool(strings):
+        raise FoxfireError(Status.INVALID_MODEL, "expected a list of either integers or strings, and not of both")
+    return np.array(strings, object) if strings else np.array(integers, np.int64)
+
+
+def as_rows(x: Array) -> Array:
+    check_rank("X", x, 1, 2)
+    return np.atleast_2d(x)
+
+
+def as_matrix(name: str, values: Sequence[float], rows: int) -> Array:
+    if rows < 1 or len(values) % rows:
+        raise FoxfireError(Status.INVALID_MODEL, f"{name} has {len(values)} elements, which do not form {rows} rows")
+    return np.array(values, np.float64).reshape(rows, len(values) // rows)
+
+
+def both_signs(margins: Array) -> Array:
+    """The scores of two classes, from one column that favours the second."""
+    return np.concatenate([-margins, margins], 1)

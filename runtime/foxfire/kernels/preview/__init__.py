@@ -1,0 +1,1 @@
+"""The domains ai.onnx.preview and ai.onnx.preview.training."""
