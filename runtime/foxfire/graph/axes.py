@@ -89,6 +89,7 @@ def _aligned(labels: Labels, rank: int) -> Labels:
 
 @_rule(f"{UNARY} CastLike Clip Dropout")
 @_rule("Binarizer LabelEncoder CategoryMapper", "ai.onnx.ml")
+@_rule("ReplaceNaN Modulo RescaleQuantized Quantize Dequantize", "ai.foxfire")
 @_rule("Gelu QuickGelu QLinearSigmoid QLinearLeakyRelu", "com.microsoft")
 def _unary(view: _View) -> Flow:
     return view.shared(range(view.rank))
@@ -235,7 +236,7 @@ def _einsum(view: _View) -> Flow:
 @_rule("Conv ConvInteger QLinearConv ConvTranspose InstanceNormalization GroupNormalization LRN DepthToSpace")
 @_rule("AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool SpaceToDepth STFT Col2Im")
 @_rule("QLinearGlobalAveragePool QLinearAveragePool", "com.microsoft")
-@_rule("FullyConnected RowwiseQuantizedFullyConnected ChannelwiseQuantizedConvolution AdaptiveAvgPool", "ai.foxfire")
+@_rule("FullyConnected RowwiseQuantizedFullyConnected AdaptiveAvgPool BatchedAdd BatchBoxCox BatchOneHot", "ai.foxfire")
 def _images(view: _View) -> Flow:
     return view.shared([0]) if view.flag("axis", 1) == 1 else _OPAQUE
 
@@ -252,7 +253,7 @@ def _batch_norm(view: _View) -> Flow:
 
 
 @_rule("GridSample")
-@_rule("BatchedPairwiseDotProduct", "ai.foxfire")
+@_rule("BatchedPairwiseDotProduct DotProduct", "ai.foxfire")
 def _all_batched(view: _View) -> Flow:
     return view.shared([0], len(view.ranks))
 

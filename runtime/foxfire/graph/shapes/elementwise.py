@@ -179,14 +179,16 @@ def random(site: Site) -> None:
 def quantize(site: Site) -> None:
     shape, scale, block = site.shape(0), site.shape(1), site.attribute("block_size", 0)
     site.parameters["axes"] = ()
-    if block:
+    if block and product(scale) != 1:
         axis = site.axis(len(shape), 1)
         blocks = (*shape[:axis], (shape[axis] + block - 1) // block, *shape[axis + 1 :])
         site.equal_shapes(scale, blocks, "the scale's and the blocks' shapes")
     elif product(scale) != 1:
-        site.equal_shapes(scale, (shape[site.axis(len(shape), 1)],), "the scale's and the axis's sizes")
+        # A scale whose length is not known may yet turn out to be one for all.
+        require = site.equal if isinstance(product(scale), int) else site.assume_equal
+        require(site.shape(1, 1)[0], shape[site.axis(len(shape), 1)], "the scale's and the axis's sizes")
     if site.has(2):
-        site.equal(product(site.shape(2)), product(scale), "the zero point's and the scale's sizes")
+        site.assume_equal(product(site.shape(2)), product(scale), "the zero point's and the scale's sizes")
     if site.attribute("output_dtype"):
         site.output(shape, dtype=ir.DataType(site.attribute("output_dtype")))
     elif site.node.op_type == "DequantizeLinear":

@@ -110,8 +110,20 @@ def gather_nd(site: Site) -> None:
 @rule("ScatterND")
 def scatter_nd(site: Site) -> None:
     shape, indices = site.shape(0), site.info(1).shape
-    if indices and isinstance(depth := indices[-1], int) and site.info(2).shape is not None:
-        site.equal_shapes(site.shape(2), indices[:-1] + shape[depth:], "the updates' and the addressed shapes")
+    site.output(shape)
+    if not indices or not isinstance(depth := indices[-1], int) or depth > len(shape) or site.info(2).shape is None:
+        return site.mark_incomplete()
+    site.equal_shapes(site.shape(2), indices[:-1] + shape[depth:], "the updates' and the addressed shapes")
+
+
+@rule("TensorScatter")
+def tensor_scatter(site: Site) -> None:
+    shape = site.shape(0)
+    axis = site.axis(len(shape), -2)
+    site.expect(1, *replaced(shape, axis, None))
+    site.expect(2, shape[0])
+    length = site.shape(1)[axis]
+    site.require_nonnegative(shape[axis] - length, "an update of {} does not fit a cache of {}", length, shape[axis])
     site.output(shape)
 
 

@@ -256,8 +256,9 @@ def trilu(site: Site) -> None:
     site.output(site.shape(0, min_rank=2))
 
 
-@rule("ReverseSequence TensorScatter")
-def same_shape(site: Site) -> None:
+@rule("ReverseSequence")
+def reverse_sequence(site: Site) -> None:
+    site.expect(1, site.shape(0, min_rank=2)[site.attribute("batch_axis", 1)])
     site.output(site.shape(0))
 
 

@@ -1,12 +1,9 @@
-"""Rules for products, reductions, normalisations, attention and recurrent layers."""
-
-import functools
+"""Rules for products, reductions, normalisations and losses."""
 
 import onnx_ir as ir
 
-from foxfire.graph.shapes.elementwise import require_scalars
 from foxfire.graph.shapes.facts import Shape
-from foxfire.graph.shapes.site import Site, UnknownError, replaced, rule, static
+from foxfire.graph.shapes.site import Site, rule, static
 from foxfire.graph.symbolic import Dim, maximum, minimum, product
 
 REDUCTIONS = """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
@@ -35,6 +32,8 @@ def matmul(site: Site) -> None:
         shape = site.shape(index)
         if product(shape) != 1:
             site.broadcast_to((*shape, 1) if len(shape) == 1 else shape, (*a[:-1], 1))
+    for index in filter(site.has, (6, 7)):
+        site.broadcast_to((product(site.shape(index)),), a[-2:-1] or (1,))
     for index in filter(site.has, (4, 5) if quantized else (3,)):  # One for all, or one for each column.
         if product(site.shape(index)) != 1:
             site.broadcast_to(site.shape(index), (*b[:-2], 1, b[-1]))
@@ -201,81 +200,20 @@ def determinant(site: Site) -> None:
 def loss(site: Site) -> None:
     shape = site.shape(0, min_rank=2)
     labels = site.equal_shapes(shape[:1] + shape[2:], site.shape(1), "the scores' and the labels' shapes")
+    site.expect(2, shape[1])
     site.output(labels if site.attribute("reduction") == "none" else ())
     site.output(shape)
 
 
-@rule("RNN GRU LSTM")
-def recurrent(site: Site) -> None:
-    batch_first = site.attribute("layout", 0)
-    steps, batch = site.shape(0, 3)[:2][:: -1 if batch_first else 1]
-    directions, _, hidden = site.shape(2, 3)
-    site.equal(site.shape(0)[2], site.shape(1, 3)[2], "the input's and the weights' sizes")
-    site.output([batch, steps, directions, hidden] if batch_first else [steps, directions, batch, hidden])
-    for _ in range(2):
-        site.output([batch, directions, hidden] if batch_first else [directions, batch, hidden])
-
-
-def _by_head(site: Site, index: int, heads: str) -> Shape:
-    """An input of Attention as (batch, heads, sequence, head size)."""
-    if len(site.shape(index)) != 3:
-        return site.shape(index, 4)
-    batch, length, hidden = site.shape(index)
-    return batch, site.attribute(heads), length, site.divide(hidden, site.attribute(heads), "the hidden size")
-
-
-@rule("Attention")
-def attention(site: Site) -> None:
-    batch, heads, length, size = _by_head(site, 0, "q_num_heads")
-    key, value = _by_head(site, 1, "kv_num_heads"), _by_head(site, 2, "kv_num_heads")
-    site.equal(size, key[3], "the query's and the key's head sizes")
-    site.equal_shapes(key[:3], value[:3], "the key's and the value's shapes")
-    site.assume_equal(batch, key[0], "the batch sizes")
-    total = key[2] + (site.shape(4, 4)[2] if site.has(4) else 0)
-    site.output([batch, length, heads * value[3]] if len(site.shape(0)) == 3 else [batch, heads, length, value[3]])
-    site.output(replaced(key, 2, total))
-    site.output(replaced(value, 2, total))
-    site.output([batch, heads, length, total])
-
-
-@rule("RotaryEmbedding")
-def rotary_embedding(site: Site) -> None:
-    site.output(site.shape(0), dtype=site.info(0).dtype)
-
-
 @rule("SwiGLU GeGLU")
 def gated(site: Site) -> None:
-    if len(site.inputs) != 2:
-        raise UnknownError
-    site.output(functools.reduce(site.broadcast, (site.shape(0), site.shape(1))))
+    site.output(site.equal_shapes(site.shape(0), site.shape(1), "the gate's and the value's shapes"))
 
 
-@rule("HannWindow HammingWindow BlackmanWindow")
-def window_function(site: Site) -> None:
-    size = site.scalar(0)
-    site.output([None if size is None else site.size(size)], dtype=ir.DataType(site.attribute("output_datatype", 1)))
-
-
-@rule("DFT")
-def fourier(site: Site) -> None:
-    shape = site.shape(0, min_rank=2)
-    given = site.attribute("axis", 1) if site.opset < 20 else site.scalar(2) if site.has(2) else -2
-    if not isinstance(given, int) or (site.attribute("inverse") and site.attribute("onesided")):
-        return site.output_of_rank(len(shape))
-    (axis,) = site.axes([given], len(shape))
-    length = site.scalar(1) if site.has(1) else shape[axis]
-    if length is not None:
-        length = site.size(length) // 2 + 1 if site.attribute("onesided") else site.size(length)
-    site.output(replaced((*shape[:-1], 2), axis, length))
-
-
-@rule("STFT")
-def short_time_fourier(site: Site) -> None:
-    require_scalars(site, 1, 3)
-    (batch, samples, *_), step = site.shape(0, min_rank=2), site.scalar(1)
-    length = site.scalar(3) if site.has(3) else site.shape(2, 1)[0]
-    if length is None or not isinstance(step, int) or step < 1:
-        return site.output([batch, None, None, 2])
-    site.assume_nonnegative(samples - length, "a frame of {} does not fit a signal of {}", length, samples)
-    bins = length // 2 + 1 if site.attribute("onesided", 1) else length
-    site.output([batch, site.size((samples - length) // step + 1), site.size(bins), 2])
+@rule("GroupedMatMul")
+def grouped_matmul(site: Site) -> None:
+    (rows, depth), weights = site.shape(0, 2), transposed(site.shape(1, 3), site.attribute("transB"))
+    site.equal(depth, weights[1], "the inner dimensions")
+    site.expect(2, rows, None)
+    site.expect(3, weights[0], weights[2])
+    site.output([*site.shape(2), weights[2]])

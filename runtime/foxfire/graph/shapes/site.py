@@ -80,6 +80,13 @@ class Site:
             self.refuse(f"input {index} must have rank {expected}, got {_template(shape)}", *shape)
         return shape
 
+    def expect(self, index: int, *dims: Dim | None) -> None:
+        """Require an input, if it is given, to have this shape. None allows any size."""
+        if self.has(index):
+            for axis, (dim, wanted) in enumerate(zip(self.shape(index, len(dims)), dims, strict=True)):
+                if wanted is not None:
+                    self.equal(dim, wanted, f"axis {axis} of input {index} and the size that it needs")
+
     def contents(self, index: int) -> Shape:
         contents = self.info(index).contents
         if contents is None:

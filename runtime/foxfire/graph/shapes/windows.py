@@ -8,7 +8,7 @@ import numpy as np
 from foxfire.graph.shapes.elementwise import require_scalars
 from foxfire.graph.shapes.facts import Shape
 from foxfire.graph.shapes.parameters import Window
-from foxfire.graph.shapes.site import Site, UnknownError, rule
+from foxfire.graph.shapes.site import Site, UnknownError, rule, static
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum, product
 
 
@@ -174,6 +174,7 @@ def grid_sample(site: Site) -> None:
     shape = site.shape(0, min_rank=3)
     grid = site.shape(1, len(shape))
     site.equal(grid[-1], len(shape) - 2, "the grid's coordinates and the spatial axes")
+    site.assume_nonnegative(product(shape[2:]) - 1, "the image is empty")
     site.output([site.equal(shape[0], grid[0], "the batch sizes"), shape[1], *grid[1:-1]])
 
 
@@ -182,18 +183,32 @@ def affine_grid(site: Site) -> None:
     if site.is_dynamic(1):
         return
     image = [site.size(dim) for dim in site.contents(1)[2:]]
-    site.output([site.equal(site.shape(0, 3)[0], site.contents(1)[0], "the batch sizes"), *image, len(image)])
+    site.expect(0, site.contents(1)[0], len(image), len(image) + 1)
+    site.output([site.shape(0)[0], *image, len(image)])
 
 
 @rule("RoiAlign MaxRoiPool")
 def roi_pool(site: Site) -> None:
     size = site.attribute("pooled_shape") or [site.attribute("output_height", 1), site.attribute("output_width", 1)]
-    site.output([site.shape(1, 2)[0], site.shape(0, 4)[1], *map(site.size, size)])
+    site.expect(1, None, 4 if site.node.op_type == "RoiAlign" else 5)
+    site.expect(2, site.shape(1)[0])
+    site.assume_nonnegative(product(site.shape(0)[2:]) - 1, "the image is empty")
+    site.output([site.shape(1)[0], site.shape(0, 4)[1], *map(site.size, size)])
 
 
 @rule("DeformConv")
 def deform_conv(site: Site) -> None:
-    site.output([site.shape(0)[0], site.shape(1)[0], *site.shape(2, len(site.shape(0)))[2:]])
+    (filters, depth, *kernel), (batch, channels, *image) = _filter(site, 1), site.shape(0)
+    group, offset_group = site.attribute("group", 1), site.attribute("offset_group", 1)
+    site.divide(filters, group, "the number of filters")
+    site.divide(
+        site.equal(channels, depth * group, "the input's and the weights' channels"), offset_group, "the channels"
+    )
+    counts, taps = slide(site, tuple(image), tuple(kernel)), offset_group * product(kernel)
+    site.expect(2, batch, taps * len(image), *counts)
+    site.expect(3, filters)
+    site.expect(4, batch, taps, *counts)
+    site.output([batch, filters, *counts])
 
 
 @rule("MaxUnpool")
@@ -203,5 +218,7 @@ def max_unpool(site: Site) -> None:
 
 @rule("Col2Im")
 def col2im(site: Site) -> None:
-    batch, columns, _ = site.shape(0, 3)
-    site.output([batch, columns // product(site.contents(2)), *map(site.size, site.contents(1))])
+    (batch, columns, blocks), image = site.shape(0, 3), tuple(map(site.size, site.contents(1)))
+    block = static(site.contents(2))
+    site.equal(blocks, product(slide(site, image, block)), "the numbers of blocks given and needed")
+    site.output([batch, site.divide(columns, math.prod(block), "the columns"), *image])
