@@ -1,0 +1,1 @@
+"""Kernel generators. Each emits the code for one chunk of one step."""

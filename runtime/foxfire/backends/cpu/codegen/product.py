@@ -1,0 +1,110 @@
+"""Matrix products, direct convolution and attention: the blocking around the tile."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from foxfire.backends.cpu.codegen.panels import PackedPanels, Slice, StridedPanels
+from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
+from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
+from foxfire.backends.cpu.codegen.tile import WORD, TileArguments
+from foxfire.backends.cpu.machine.builder import Builder, Index, Val
+from foxfire.backends.cpu.machine.target import Target
+
+_SLICE_BYTES = 24 << 10
+# Columns summed in scratch before the epilogue takes them.
+COLUMN_BLOCK = 64
+
+
+def depth_block(target: Target) -> int:
+    """Steps of depth taken at a time, so that a panel's slice stays in the first cache and the rows' in the second."""
+    return _SLICE_BYTES // (target.panel_width * WORD)
+
+
+class Factor(NamedTuple):
+    """Panels, the tile that multiplies by them, the depth of one tap, and the offset of scratch for a slice."""
+
+    panels: PackedPanels | StridedPanels
+    tile: Any
+    depth: Any
+    work: Any
+
+    def multiply(
+        self,
+        k: Builder,
+        scratch: Val,
+        rows: tuple[Val, Val, int],
+        batch: Sequence[Val],
+        columns: tuple[Index, Index],
+        out: tuple[Val, Index],
+    ) -> None:
+        """`rows` is (table, count, taps), `columns` (first, count), and `out` (address, row stride)."""
+        (table, row_count, taps), width = rows, k.target.panel_width
+        origin = k.offset(batch, self.panels.strides)
+        first, count = k.value(columns[0]) // width, (k.value(columns[1]) + width - 1) // width
+        depth = k.max(self.depth, 1)  # With no depth, one pass still writes the zeros.
+        block = depth_block(k.target)
+        group = k.max(block // depth, 1)
+        with k.loop(0, taps, group) as tap, k.loop(0, depth, block) as start, k.loop(0, count) as panel:
+            tap_count, span = k.min(group, taps - tap), k.min(block, self.depth - start)
+            part = Slice(origin, first + panel, tap * self.depth + start, tap_count * span)
+            end = part.position + part.count
+            goes_deeper = (panel + 1).eq(count) & (end < self.depth * taps)
+            next_position = k.select(goes_deeper, end, k.select((panel + 1).eq(count), 0, part.position))
+            upcoming = Slice(origin, k.select(goes_deeper, first, part.panel + 1), next_position, 0)
+            arguments = TileArguments(
+                table=table + tap * row_count * 8,
+                rows=row_count,
+                taps=tap_count,
+                start=start * WORD,
+                depth=span,
+                panel=self.panels.fetch(k, part, scratch + self.work),
+                out=out[0] + panel * (width * WORD),
+                out_stride=out[1],
+                resume=part.position,
+                ahead=self.panels.locate(k, upcoming),
+                ahead_bytes=self.panels.step_bytes(k),
+            )
+            k.call(self.tile, *arguments)
+
+
+def product(
+    k: Builder, chunk: Val, scratch: Val, *,
+    rows: MatrixRows | WindowRows, factor: Factor, batch_dims: tuple[Val, ...], tiling: Tiling, finish: Sweep,
+    table: Val, sums: Val,
+) -> None:  # fmt: skip
+    """`table` and `sums` are offsets in scratch."""
+    matrix, first_row, row_count, first_column, column_count = tiling.locate(k, chunk)
+    batch, table, sums = k.unravel(matrix, batch_dims), scratch + table, scratch + sums
+    rows.fill(k, table, batch, first_row, row_count)
+    end, stride = first_column + column_count, COLUMN_BLOCK * WORD
+    with k.loop(first_column, end, COLUMN_BLOCK) as column:
+        count = k.min(COLUMN_BLOCK, end - column)
+        factor.multiply(k, scratch, (table, row_count, rows.taps), batch, (column, count), (sums, stride))
+        with k.loop(0, row_count) as row:
+            finish.emit(k, matrix * tiling.rows + first_row + row, column, count, sums + row * stride)
+
+
+class Block(NamedTuple):
+    """A matrix in scratch: its offset, the bytes between its rows, and its columns."""
+
+    offset: Any
+    stride: Any
+    columns: Any
+
+
+def attention(
+    k: Builder, chunk: Val, scratch: Val, *,
+    queries: MatrixRows, keys: Factor, values: Factor, batch_dims: tuple[Val, ...], tiling: Tiling,
+    weigh: Sweep, finish: Sweep, table: Val, scores: Block, mixed: Block, spare: Val,
+) -> None:  # fmt: skip
+    """finish(weigh(queries @ keys) @ values) for some queries of one head. The scores never leave scratch."""
+    head, first_row, row_count, _, _ = tiling.locate(k, chunk)
+    batch, table = k.unravel(head, batch_dims), scratch + table
+    queries.fill(k, table, batch, first_row, row_count)
+    for factor, block, sweep in ((keys, scores, weigh), (values, mixed, finish)):
+        start = scratch + block.offset
+        factor.multiply(k, scratch, (table, row_count, 1), batch, (0, block.columns), (start, block.stride))
+        with k.loop(0, row_count) as row:
+            source = start + row * block.stride
+            sweep.emit(k, head * tiling.rows + first_row + row, 0, block.columns, source, scratch + spare)
+            k.store(table + row * 8, source)

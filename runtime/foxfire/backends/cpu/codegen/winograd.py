@@ -1,0 +1,168 @@
+"""Convolution by Winograd's minimal filtering (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks").
+
+Along one axis, m outputs of an r-tap filter take m + r - 1 products instead of m r: patch and filter are evaluated
+at that many points, multiplied there, and interpolated back. A chunk takes a block of tiles through all three
+stages, so the transformed values stay in cache.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from foxfire.backends.cpu.codegen.rows import WindowRows
+from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
+from foxfire.backends.cpu.codegen.tile import WORD, TileArguments
+from foxfire.backends.cpu.machine.builder import Builder, Val
+from foxfire.backends.cpu.machine.calls import Routine
+from foxfire.dtypes import Array
+
+
+def _combination(coefficients: Sequence[float], values: Sequence[Val]) -> Val:
+    terms = sorted(((float(c), v) for c, v in zip(coefficients, values, strict=False) if c), key=lambda t: t[0] != 1)
+    total = terms[0][1] * terms[0][0]
+    for coefficient, value in terms[1:]:
+        total = total + value * coefficient if abs(coefficient) == 1 else value.k.fma(value, coefficient, total)
+    return total
+
+
+class Filtering(NamedTuple):
+    """F(outputs, taps) along one axis, at the points 0, 1, -1, (2, -2,) and infinity."""
+
+    outputs: int
+    taps: int
+
+    @property
+    def size(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @property
+    def points(self) -> list[int]:
+        return [0, 1, -1, 2, -2][: self.size - 1]
+
+    def filter_matrix(self) -> Array:
+        rows = [
+            [
+                point**power / math.prod(point - other for other in self.points if other != point)
+                for power in range(self.taps)
+            ]
+            for point in self.points
+        ]
+        return np.array([*rows, np.eye(self.taps)[-1]])
+
+    def evaluate(self, patch: list[Val]) -> list[Val]:
+        def vanishing(*apart_from: int) -> list[float]:
+            return list(polynomial.polyfromroots([point for point in self.points if point not in apart_from]))
+
+        results = [_combination(vanishing(0), patch)]
+        for point in self.points[1::2]:  # A point and its negative share their even and odd parts.
+            even, odd = (_combination(vanishing(point, -point), values) for values in (patch[1:], patch))
+            results += [_combination((1, sign * point), (even, odd)) for sign in (1, -1)]
+        return [*results, _combination(vanishing(), patch)]
+
+    def interpolate(self, products: list[Val]) -> list[Val]:
+        pairs = list(zip(products[1:-1:2], products[2:-1:2], strict=True))
+        parts = [plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]
+        results = [
+            _combination([p**power for p in self.points[1::2]], parts[power % 2]) for power in range(self.outputs)
+        ]
+        results[0] += products[0]
+        results[-1] += products[-1]
+        return results
+
+
+Scheme = tuple[Filtering, ...]
+
+
+def transform_filters(scheme: Scheme, filters: Array) -> Array:
+    """From [out, in, *taps] to [point, in, out]."""
+    matrix = functools.reduce(np.kron, [axis.filter_matrix() for axis in scheme]).astype(np.float32)
+    outputs, inputs = filters.shape[:2]
+    return (matrix @ filters.reshape(outputs, inputs, -1).T.reshape(-1, inputs * outputs)).reshape(-1, inputs, outputs)
+
+
+def _along_each_axis(
+    scheme: Scheme, values: list[Val], change: Callable[[Filtering, list[Val]], list[Val]]
+) -> list[Val]:
+    for axis in scheme:  # Each turn takes the first axis and puts it last.
+        lines = len(values) // axis.size
+        values = [value for line in range(lines) for value in change(axis, values[line::lines])]
+    return values
+
+
+def _evaluate_patch(
+    k: Builder, table: Val, table_stride: Val, channels: Val, out: Val, out_stride: Val, scheme: Scheme
+) -> None:
+    with k.loop(0, channels * WORD, k.lanes * WORD) as offset:
+        count = math.prod(axis.size for axis in scheme)
+        patch = [k.load(k.load(table + table_stride * tap, "ptr") + offset, "float", k.lanes) for tap in range(count)]
+        for point, value in enumerate(_along_each_axis(scheme, patch, Filtering.evaluate)):
+            k.store(out + out_stride * point + offset, value)
+
+
+def _interpolate_tile(k: Builder, products: Val, out: Val, width: int, scheme: Scheme) -> None:
+    with k.loop(0, width * WORD, k.lanes * WORD) as offset:
+        count = math.prod(axis.size for axis in scheme)
+        values = [k.load(products + point * width * WORD + offset, "float", k.lanes) for point in range(count)]
+        for pixel, value in enumerate(_along_each_axis(scheme, values, Filtering.interpolate)):
+            k.store(out + pixel * width * WORD + offset, value)
+
+
+def transform_routines(scheme: Scheme, width: int) -> tuple[Routine, Routine]:
+    evaluate = Routine(_evaluate_patch, ("ptr", "i64", "i64", "ptr", "i64"), (scheme,))
+    return evaluate, Routine(_interpolate_tile, ("ptr", "ptr"), (width, scheme))
+
+
+def tile_stride(points: int, width: int) -> int:
+    """The bytes between two tiles' values, [point][width]. The extra line keeps them in different cache sets."""
+    return points * width * WORD + 64
+
+
+def winograd(
+    k: Builder, chunk: Val, scratch: Val, *,
+    patches: WindowRows, outputs: tuple[int, ...], image_dims: tuple[Val, ...], channels: Val, filters: Val,
+    width: int, routines: tuple[Val, Val, Val], tiling: Tiling, finish: Sweep, offsets: tuple[Val, ...],
+) -> None:  # fmt: skip
+    """The rows of `tiling` are tiles of `outputs` pixels. Output channels are taken `width` at a time, and
+    `filters` are [that block][point][panel][channel][panel width]."""
+    evaluate, tile, interpolate = routines
+    table, evaluated, products, pixels = (scratch + offset for offset in offsets)
+    _, first, count, first_column, column_count = tiling.locate(k, chunk)
+    points, panel_bytes = patches.taps, k.target.panel_width * WORD
+    point_stride, product_stride = count * channels * WORD + 64, tile_stride(points, width)
+    patches.fill(k, table, (), first, count)
+    with k.loop(0, count) as row:
+        k.call(evaluate, table + row * 8, count * 8, channels, evaluated + row * channels * WORD, point_stride)
+        k.store(table + row * 8, evaluated + row * channels * WORD)
+
+    end = first_column + column_count
+    with k.loop(first_column, end, width) as column:
+        with k.loop(0, points) as point, k.loop(0, width * WORD, panel_bytes) as part:
+            panel = filters + (column * points * WORD + point * (width * WORD) + part) * channels
+            out, ahead = products + point * (width * WORD) + part, panel + k.max(channels, 128) * panel_bytes
+            start = point * point_stride
+            k.call(
+                tile,
+                *TileArguments(table, count, 1, start, channels, panel, out, product_stride, 0, ahead, panel_bytes),
+            )
+        with k.loop(0, count) as row:
+            k.call(interpolate, products + row * product_stride, pixels)
+            image, *corner = k.unravel(first + row, (0, *(axis.outputs for axis in patches.axes)))
+            for flat, place in _pixels_of(k, image, corner, outputs, image_dims):
+                finish.emit(k, flat, column, k.min(width, end - column), pixels + place * (width * WORD))
+
+
+def _pixels_of(
+    k: Builder, flat: Val, corner: Sequence[Val], outputs: Sequence[int], dims: Sequence[Val], place: Val | int = 0
+) -> Iterator[tuple[Val, Val]]:
+    """Use in a `for`: each pixel of a tile that is inside the image, numbered in the batch and in the tile."""
+    if not dims:
+        yield flat, k.value(place)
+        return
+    start = corner[0] * outputs[0]
+    with k.loop(0, k.min(outputs[0], dims[0] - start)) as step:
+        inner = flat * dims[0] + start + step
+        yield from _pixels_of(k, inner, corner[1:], outputs[1:], dims[1:], step + place * outputs[0])

@@ -1,0 +1,211 @@
+"""The operands of a product or convolution, in each of the ways that a model can write them.
+
+Floats; weights stored narrow behind a Cast or DequantizeLinear; and 8-bit codes on both sides, as the Integer and
+QLinear operators or behind two DequantizeLinear nodes. The last are multiplied exactly, as pairs of int16.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from foxfire.backends.cpu.lowering.constants import constant_view, filled
+from foxfire.backends.cpu.lowering.site import SINGLE, Site, require
+from foxfire.backends.cpu.lowering.terms import Term, apply, constant, load, source
+from foxfire.backends.cpu.lowering.views import Shape, View
+from foxfire.backends.cpu.lowering.weights import Matrices
+from foxfire.graph.shapes import axes_of
+from foxfire.graph.symbolic import Dim, product
+
+BYTES = ("int8", "uint8")
+# With more products than this, a sum could leave int32.
+_MAX_EXACT_DEPTH = 2**31 // 255**2
+
+
+class Quantized(NamedTuple):
+    """The parameters run along `axis`, in blocks if `block` is not 0."""
+
+    codes: ir.Value
+    scale: ir.Value | None
+    zero: ir.Value | None
+    axis: int | None = None
+    block: int = 0
+
+
+def saturated(x: Term, zero: Term, dtype: str) -> Term:
+    """Rounds, adds the zero point and clamps. NaN becomes the lowest code."""
+    bounds, shifted = np.iinfo(dtype), apply("round", x) + zero.cast(x.dtype)
+    return apply("at_most", apply("at_least", constant(bounds.min, x.dtype), shifted), bounds.max).cast(dtype)
+
+
+def scalar(site: Site, value: ir.Value | None) -> Term:
+    """Read when it runs, so that layers with other scales share a kernel."""
+    return constant(0, "int32") if value is None else load(site.values.view(value).permute(()))
+
+
+def _producer(site: Site, index: int, op_type: str) -> ir.Node | None:
+    node = site.input(index).producer()
+    is_local = node is not None and node.graph is site.node.graph and site.shapes.has_rule(node)
+    return node if node and is_local and (node.domain, node.op_type) == ("", op_type) else None
+
+
+def _behind_dequantize(site: Site, index: int) -> Quantized | None:
+    node = _producer(site, index, "DequantizeLinear")
+    if node is None or site.shapes.guards(node):
+        return None
+    codes, scale, zero = (*node.inputs, None)[:3]
+    assert codes and scale
+    if {site.values.dtype(scale), site.dtype(index)} != {"float32"}:
+        return None
+    axis = next(iter(axes_of(node, site.shapes)), None)
+    return Quantized(codes, scale, zero, axis, node.attributes.get_int("block_size", 0))
+
+
+def _is_stored(*values: ir.Value | None) -> bool:
+    return all(value is None or (value.const_value is not None and value.const_value.size) for value in values)
+
+
+@dataclass
+class Operands:
+    """`column_axis` is the weights' axis of outputs, and `trailing` counts the output's axes after the columns'."""
+
+    site: Site
+    column_axis: int
+    trailing: int = 0
+    left: Quantized | None = None
+    right: Quantized | None = None
+
+    def __post_init__(self) -> None:
+        site, op_type = self.site, self.site.node.op_type
+        inputs = (*site.node.inputs, None, None)
+        if op_type.startswith("QLinear"):
+            self.left, self.right = Quantized(*inputs[:3]), Quantized(*inputs[3:6])  # type: ignore[arg-type]
+            self._require_integers(*(inputs[index] for index in (1, 6, 7)))
+        elif op_type.endswith("Integer"):
+            self.left, self.right = (Quantized(site.input(index), None, inputs[index + 2]) for index in (0, 1))
+            self._require_integers()
+        else:
+            site.require_types(SINGLE)
+
+    def _size(self, value: ir.Value | None) -> Dim:
+        return 1 if value is None else product(self.site.values.shape(value))
+
+    def _require_integers(self, *scalars: ir.Value | None) -> None:
+        assert self.left and self.right
+        values = self.site.values
+        dtypes = (values.dtype(self.left.codes), values.dtype(self.right.codes))
+        require(set(dtypes) <= set(BYTES) and self.site.out_dtype in (*BYTES, "int32"), "8-bit integers")
+        require(_is_stored(self.right.codes, self.right.zero), "constant weights and zero points")
+        require(
+            all(self._size(each) == 1 for each in (self.left.zero, *scalars)), "one zero point and scale for its input"
+        )
+        columns = values.shape(self.right.codes)[self.column_axis]
+        require({self._size(self.right.zero), self._size(self.right.scale)} <= {1, columns}, "parameters by column")
+
+    def look_behind(self, depth_axis: int | None = None) -> None:
+        """Take constant weights, and then the input, as they are before they are widened."""
+        site, values = self.site, self.site.values
+        if self.right:
+            return
+        if (cast := _producer(site, 1, "Cast")) and (narrow := cast.inputs[0]):
+            if _is_stored(narrow) and values.dtype(narrow) == "float16":
+                self.right = Quantized(narrow, None, None)
+                site.read_instead(1, narrow)
+            return
+        right = _behind_dequantize(site, 1)
+        if not right or not _is_stored(*right[:3]) or values.dtype(right.codes) not in (*BYTES, "int4", "uint4"):
+            return
+        if right.axis != depth_axis if right.block else right.axis not in (None, self.column_axis):
+            return
+        self.right, left = right, _behind_dequantize(site, 0)
+        site.read_instead(1)
+        depth = product(dim for axis, dim in enumerate(site.shape(1)) if axis != self.column_axis)
+        is_exact = not right.block and isinstance(depth, int) and depth <= _MAX_EXACT_DEPTH
+        if (
+            left
+            and left.axis is None
+            and is_exact
+            and {values.dtype(left.codes), values.dtype(right.codes)} <= set(BYTES)
+        ):
+            self.left = left
+            site.read_instead(0, *left[:3])
+
+    @property
+    def weights_shape(self) -> Shape:
+        return self.site.values.shape(self.right.codes) if self.right else self.site.shape(1)
+
+    def input(self) -> View:
+        return self.site.values.view(self.left.codes) if self.left else self.site.view(0)
+
+    def centred(self, view: View) -> Term:
+        """A view of the input as it is multiplied."""
+        if self.left is None:
+            return load(view).cast("float32")
+        return (load(view).cast("int32") - scalar(self.site, self.left.zero).cast("int32")).cast("int16")
+
+    def widened(self, view: View) -> View:
+        """A view of the input, [..., depth], in whole words along its last axis."""
+        if self.left is None:
+            return self.site.emitter.along(view, -1, "float32")
+        depth = view.shape[-1]
+        words = View.fresh("int16", (*view.shape[:-1], depth + depth % 2))
+        self.site.emitter.store(self.centred(view), words.slice(view.rank - 1, 0, depth))
+        return words
+
+    def words(self, depth: Dim) -> Dim:
+        return depth if self.left is None else (depth + 1) // 2
+
+    def _codes(self, value: ir.Value | None, dtype: str) -> View:
+        """4-bit codes are held unsigned."""
+        shift = 8 if dtype == "int4" else 0
+        if value is None:
+            return filled("uint8" if dtype.endswith("4") else dtype, (), shift)
+        if not dtype.endswith("4"):
+            return self.site.values.view(value)
+        assert value.const_value is not None
+        read = value.const_value.numpy
+        return constant_view("uint8", self.site.values.shape(value), lambda: read().astype(np.int8) + shift)
+
+    def matrices(self, arrange: Callable[[View], View]) -> Matrices:
+        """`arrange` turns a view of the weights into [matrix, *taps, depth, column]."""
+        right, values = self.right, self.site.values
+        if right is None or values.dtype(right.codes) == "float16":
+            return Matrices(arrange(values.view(right.codes) if right else self.site.view(1)))
+        dtype = values.dtype(right.codes)
+        codes = arrange(self._codes(right.codes, dtype))
+        count, columns = codes.shape[0], codes.shape[-1]
+
+        def by_column(view: View) -> View:
+            if right.block and view.rank:
+                return arrange(view)
+            if product(view.shape) != 1:
+                return self.site.emitter.reshape(view, (count, 1, columns))
+            blocks = -(-codes.shape[-2] // right.block) if right.block else 1
+            return view.permute(()).broadcast_to((count, blocks, columns))
+
+        zeros = by_column(self._codes(right.zero, dtype))
+        if self.left:
+            return Matrices(codes, dtype + "x2", zeros)
+        assert right.scale
+        form = "uint4" if dtype.endswith("4") else dtype
+        return Matrices(codes, form, zeros, by_column(values.view(right.scale)), right.block)
+
+    def by_column(self, value: ir.Value) -> Term:
+        """One number, or one for each column of the output."""
+        view = self.site.values.view(value)
+        return load(self.site.emitter.reshape(view, (product(view.shape),)).pad_rank(after=self.trailing))
+
+    def result(self, sums: Term | None = None, bias_at: int | None = None) -> Term:
+        """The operator's result, from the kernel's sums."""
+        site, left, right = self.site, self.left, self.right
+        y = sums or source("int32" if left else "float32")
+        bias = self.by_column(site.input(bias_at)) if bias_at is not None and site.has(bias_at) else None
+        if left and right and left.scale and right.scale:
+            scale = scalar(site, left.scale).widened() * self.by_column(right.scale).widened()
+            if site.node.op_type.startswith("QLinear"):
+                y = (y if bias is None else y + bias).cast("float32") * (scale / scalar(site, site.input(6)).widened())
+                return saturated(y, scalar(site, site.input(7)), site.out_dtype)
+            y = y.cast("float32") * scale
+        return y if bias is None else y + bias.widened()

@@ -1,0 +1,102 @@
+"""Cuts a product into chunks and lays out its scratch memory. MatMul and the convolutions both come here."""
+
+from foxfire.backends.cpu.codegen import product as kernels
+from foxfire.backends.cpu.codegen.panels import PACK, PackedPanels, StridedPanels
+from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK, Factor, depth_block
+from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
+from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
+from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routine
+from foxfire.backends.cpu.lowering.constants import is_constant
+from foxfire.backends.cpu.lowering.emitter import Emitter, Scratch, chunk_count
+from foxfire.backends.cpu.lowering.views import Shape, View, collapse
+from foxfire.backends.cpu.lowering.weights import Matrices, pack
+from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum, product
+
+# Rows that meet each slice of weights while it is in the first cache.
+MAX_BLOCK_ROWS = 22 * TILE_ROWS
+# Enough chunks that the last one to finish keeps the other threads waiting only briefly.
+_CHUNKS_PER_THREAD = 6
+# In multiply-adds.
+_LEAST_CHUNK = 1 << 18
+
+
+def even_blocks(total: Dim, count: Dim, multiple: int) -> Dim:
+    """The size of a block, when `total` is cut into at most `count` of them."""
+    return maximum(1, ceil_div(total, count * multiple)) * multiple
+
+
+def block_count(total: Dim, most: Dim) -> Dim:
+    return 1 + maximum(total - 1, 0) // most
+
+
+def wanted_chunks(threads: int, work: Dim) -> Dim:
+    return 1 if threads == 1 else minimum(threads * _CHUNKS_PER_THREAD, 1 + work // _LEAST_CHUNK)
+
+
+def cut(threads: int, matrices: Dim, rows: Dim, depth: Dim, columns: Dim, most_rows: Dim = MAX_BLOCK_ROWS) -> Tiling:
+    """Columns are divided among threads before rows are, so that each reads its own part of the weights."""
+    # A few rows take as long as eight: they wait for the weights.
+    wanted = wanted_chunks(threads, matrices * (rows + 8) * depth * columns)
+    down = block_count(rows, most_rows)
+    across = minimum(block_count(wanted, maximum(matrices, 1) * down), block_count(columns, COLUMN_BLOCK))
+    if threads > 1:
+        down = maximum(down, minimum(block_count(wanted, maximum(matrices, 1) * across), 1 + rows // (4 * TILE_ROWS)))
+    return Tiling(rows, columns, even_blocks(rows, down, TILE_ROWS), even_blocks(columns, across, COLUMN_BLOCK))
+
+
+def matrix_rows(view: View, batch_rank: int) -> MatrixRows:
+    """Of a view that is [*batch, *rows, depth]."""
+    dims, (strides,) = collapse(view.shape[batch_rank:-1], [view.strides[batch_rank:-1]])
+    return MatrixRows(view.address, view.strides[:batch_rank], tuple(dims), tuple(strides))
+
+
+def _factor(
+    emitter: Emitter, scratch: Scratch, panels: PackedPanels | StridedPanels, depth: Dim, integer: bool
+) -> Factor:
+    work = scratch.take(depth_block(emitter.target) * emitter.target.panel_width * WORD)
+    return Factor(panels, tile_routine(integer), depth, work)
+
+
+def strided_factor(emitter: Emitter, scratch: Scratch, view: View, batch: Shape, depth: Dim) -> Factor:
+    """Of a view that is [*batch, depth, column], where `depth` is that of one tap."""
+    view = (view if view.dtype == "float32" else emitter.copy(view, view.order(), "float32")).broadcast_to(
+        (*batch, *view.shape[-2:])
+    )
+    panels = StridedPanels(view.address, view.strides[:-2], *view.strides[-2:], view.shape[-1], PACK)
+    return _factor(emitter, scratch, panels, depth, integer=False)
+
+
+def emit_product(
+    emitter: Emitter,
+    rows: MatrixRows | WindowRows,
+    row_count: Dim,
+    depth: Dim,
+    right: Matrices | View,
+    batch: Shape,
+    finish: Sweep,
+    out: View,
+) -> None:
+    """`depth` counts the words of one tap. Matrices go with a `batch` of at most one dimension."""
+    scratch = Scratch()
+    if isinstance(right, Matrices) and is_constant(right.codes):
+        panels = pack(right, emitter.target.panel_width, (1,) * len(batch))
+        factor, columns = _factor(emitter, scratch, panels, depth, right.is_integer), right.codes.shape[-1]
+    else:
+        if isinstance(right, Matrices):
+            right = emitter.reshape(right.codes, (*batch, rows.taps * depth, right.codes.shape[-1]))
+        factor, columns = strided_factor(emitter, scratch, right, batch, depth), right.shape[-1]
+    tiling = cut(emitter.threads, product(batch), row_count, rows.taps * depth, columns)
+    table, sums = (scratch.take(tiling.block_rows * size) for size in (rows.taps * 8, COLUMN_BLOCK * WORD))
+    emitter.step(
+        kernels.product,
+        out,
+        product(batch) * chunk_count(tiling),
+        scratch.size,
+        rows=rows,
+        factor=factor,
+        batch_dims=batch,
+        tiling=tiling,
+        finish=finish,
+        table=table,
+        sums=sums,
+    )

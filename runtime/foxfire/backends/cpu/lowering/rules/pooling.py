@@ -1,0 +1,53 @@
+"""Pools over sliding windows."""
+
+import functools
+import math
+
+import numpy as np
+
+from foxfire.backends.cpu.lowering.site import Anchor, Finish, Site, rule
+from foxfire.backends.cpu.lowering.terms import load, source
+from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.lowering.windows import (
+    channels_last,
+    emit_channelwise,
+    fixed_window,
+    window_axes,
+    window_rows,
+)
+from foxfire.backends.cpu.program.items import Derived
+from foxfire.dtypes import Array
+from foxfire.graph.shapes import Window
+from foxfire.graph.symbolic import product
+
+
+def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
+    """How many elements each window averages. `dims` are the size, outputs and two pads of each axis in turn."""
+    axes = []
+    for axis, (taps, stride, dilation) in enumerate(zip(*found[:3], strict=True)):
+        size, outputs, before, after = dims[4 * axis : 4 * axis + 4]
+        low, high = (-before, size + after) if includes_pads else (0, size)
+        starts = np.arange(outputs) * stride - before
+        axes.append(sum((low <= starts + tap * dilation) & (starts + tap * dilation < high) for tap in range(taps)))  # type: ignore[arg-type]
+    return functools.reduce(np.multiply.outer, axes).astype(np.float32)  # type: ignore[union-attr]
+
+
+@rule("MaxPool", "float32, float16 and 8-bit integers; the first output")
+@rule("AveragePool", "float32 and float16")
+def pool(site: Site) -> Anchor:
+    site.require_types(("float32", "float16", "int8", "uint8"))
+    found, outputs, is_max = fixed_window(site), site.out_shape[2:], site.node.op_type == "MaxPool"
+
+    def emit(finish: Finish) -> None:
+        image, result = site.emitter.along(channels_last(site.view()), -1, "float32"), source("float32")
+        lowest = np.iinfo(site.dtype()).min if "int" in site.dtype() else -math.inf
+        rows = window_rows(image, window_axes(image, found, outputs), image.shape[-1], lowest if is_max else 0)
+        if not is_max:
+            dims = (
+                dim for axis in zip(site.shape()[2:], outputs, found.begins, found.ends, strict=True) for dim in axis
+            )
+            make = functools.partial(_counts, found, bool(site.attribute("count_include_pad", 0)))
+            result /= load(View.over(Derived(product(outputs) * 4, make, tuple(dims)), "float32", outputs))
+        emit_channelwise(site, rows, "max" if is_max else "add", None, result, finish)
+
+    return Anchor(emit)

@@ -1,0 +1,80 @@
+"""Packs constant right-hand sides into panels. Nothing is read until the model is compiled."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from foxfire.backends.cpu.codegen.panels import PackedPanels
+from foxfire.backends.cpu.lowering.constants import constant_view, reader
+from foxfire.backends.cpu.lowering.views import Shape, View
+from foxfire.backends.cpu.machine.calls import Address
+from foxfire.dtypes import Array
+
+
+class Matrices(NamedTuple):
+    """`codes` are [matrix, *taps, depth, column], and `zeros` and `scales` [matrix, block of depth, column].
+
+    `form` is one of those of PackedPanels. Without one, the codes are floats that need not be constant.
+    """
+
+    codes: View
+    form: str | None = None
+    zeros: View | None = None
+    scales: View | None = None
+    block: int = 0
+
+    @property
+    def is_integer(self) -> bool:
+        return self.form is not None and self.form.endswith("x2")
+
+
+def as_panels(matrices: Array, width: int) -> Array:
+    """From [..., depth, column] to [..., panel, depth, width]."""
+    if spare := -matrices.shape[-1] % width:
+        matrices = np.pad(matrices, [(0, 0)] * (matrices.ndim - 1) + [(0, spare)])
+    return matrices.reshape(*matrices.shape[:-1], -1, width).swapaxes(-2, -3)
+
+
+def _in_pairs(codes: Array, zeros: Array, width: int) -> Array:
+    """[matrix, panel, pair, width, 2]. An odd depth ends in the zero point, which adds nothing."""
+    if codes.shape[-2] % 2:
+        last = np.expand_dims(zeros, tuple(range(1, codes.ndim - 2)))
+        codes = np.concatenate([codes, np.broadcast_to(last, (*codes.shape[:-2], *zeros.shape[1:]))], -2)
+    panels = as_panels(codes.reshape(len(codes), -1, codes.shape[-1]), width)
+    return panels.reshape(*panels.shape[:2], -1, 2, width).swapaxes(-1, -2)
+
+
+def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
+    """`batch_strides` count matrices."""
+    form, read_codes = matrices.form or matrices.codes.dtype, reader(matrices.codes)
+    count, *taps, depth, columns = (dim for dim in matrices.codes.shape if isinstance(dim, int))
+    panels = -(-columns // width)
+    rows = math.prod(taps) * (-(-depth // 2) if matrices.is_integer else depth)
+
+    def stored(dtype: str, row_count: int, row_size: int, make: Callable[[], Array]) -> Address:
+        return constant_view(dtype, (count, panels, row_count, row_size), make).address
+
+    def parameter(view: View | None) -> Address | None:
+        if view is None:
+            return None
+        read, repeats = reader(view), 2 if matrices.is_integer else 1
+        return stored(view.dtype, view.shape[1], width * repeats, lambda: as_panels(read(), width).repeat(repeats, -1))  # type: ignore[arg-type]
+
+    def plain() -> Array:
+        return as_panels(read_codes().reshape(count, rows, columns), width)
+
+    def nibbles() -> Array:
+        low, high = np.split(plain(), 2, -1)
+        return low | high << 4
+
+    if matrices.is_integer:
+        assert matrices.zeros is not None
+        read_zeros = reader(matrices.zeros)
+        codes = stored(matrices.codes.dtype, rows, 2 * width, lambda: _in_pairs(read_codes(), read_zeros(), width))
+    else:
+        codes = stored(matrices.codes.dtype, rows, *((width // 2, nibbles) if form == "uint4" else (width, plain)))
+    strides = tuple(stride * panels for stride in batch_strides)
+    block = (matrices.block or rows) if matrices.scales else None
+    return PackedPanels(form, codes, rows, strides, parameter(matrices.zeros), parameter(matrices.scales), block)

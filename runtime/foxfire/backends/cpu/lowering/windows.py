@@ -1,0 +1,77 @@
+"""What convolutions and pools share: images are [batch, *spatial, channel] inside their kernels."""
+
+import math
+from collections.abc import Sequence
+
+from foxfire.backends.cpu.codegen.rows import WindowAxis, WindowRows
+from foxfire.backends.cpu.codegen.sweep import Tiling
+from foxfire.backends.cpu.codegen.tile import WORD
+from foxfire.backends.cpu.codegen.window import channelwise
+from foxfire.backends.cpu.lowering.constants import filled
+from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
+from foxfire.backends.cpu.lowering.site import Finish, Site, require
+from foxfire.backends.cpu.lowering.terms import Term
+from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.machine.calls import Fixed
+from foxfire.graph.shapes import Window, window
+from foxfire.graph.symbolic import Dim, maximum, minimum, product
+
+# A chunk's table has an address for each tap of each row.
+_MAX_TAPS = 4096
+_CHUNK_VALUES = 1 << 16
+
+
+def last_order(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def channels_last(view: View) -> View:
+    return view.permute(last_order(view.rank))
+
+
+def fixed_window(site: Site) -> Window:
+    found = window(site.node, site.shapes)
+    sizes = (*found.kernel, site.shape()[1], site.out_shape[1])
+    require(all(isinstance(each, int) and each > 0 for each in sizes), "a fixed window and number of channels")
+    require(math.prod(found.kernel) <= _MAX_TAPS, f"a window of at most {_MAX_TAPS} elements")  # type: ignore[arg-type,operator]
+    amounts = (*found.strides, *found.dilations, *(each for each in found.begins if isinstance(each, int)))
+    require(max(amounts) < 1 << 31, "strides and pads below 2^31")
+    return found
+
+
+def window_axes(image: View, found: Window, outputs: Sequence[Dim]) -> list[WindowAxis]:
+    """Of an image whose spatial axes come just before its last."""
+    spatial = slice(-1 - len(outputs), -1)
+    columns = (image.shape[spatial], outputs, image.strides[spatial], found.strides, found.dilations, found.begins)
+    return [WindowAxis(Fixed(taps), *rest) for taps, *rest in zip(found.kernel, *columns, strict=True)]
+
+
+def window_rows(image: View, axes: Sequence[WindowAxis], filler_words: Dim, fill: float = 0) -> WindowRows:
+    """Of an image that is [*groups, batch, *spatial, channel]."""
+    *groups, image_stride = image.strides[: -1 - len(axes)]
+    return WindowRows(
+        image.address, tuple(groups), image_stride, tuple(axes), filled("float32", [filler_words], fill).address
+    )
+
+
+def emit_channelwise(
+    site: Site, rows: WindowRows, combine: str, weights: View | None, result: Term, finish: Finish
+) -> None:
+    term, out = finish(result, last_order(len(site.out_shape)))
+    channels, scratch = out.shape[1], Scratch()
+    block_rows = maximum(1, minimum(256, _CHUNK_VALUES // (channels * rows.taps)))
+    tiling = Tiling(product(channels_last(out).shape[:-1]), channels, block_rows, channels)
+    scratch.take(channels * WORD)
+    table = scratch.take(block_rows * rows.taps * 8)
+    site.emitter.step(
+        channelwise,
+        out,
+        chunk_count(tiling),
+        scratch.size,
+        rows=rows,
+        combine=combine,
+        weights=weights and weights.address,
+        tiling=tiling,
+        finish=site.sweep(term, out, channels_last),
+        table=table,
+    )

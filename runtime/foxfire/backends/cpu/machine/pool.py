@@ -1,0 +1,87 @@
+"""The threads of a device."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from foxfire.backends.cpu.machine import scheduler
+from foxfire.backends.cpu.machine.compiler import MachineCode
+from foxfire.backends.cpu.machine.memory import aligned_bytes
+from foxfire.backends.cpu.machine.target import host_target
+from foxfire.dtypes import Array
+
+
+class _Scheduler:
+    def __init__(self) -> None:
+        self._code = MachineCode(scheduler.ROUTINES.values(), host_target())
+        self.prepare, self.walk, self.work, self.stop = map(self._function, ("prepare", "walk", "work", "stop"))
+
+    def _function(self, name: str) -> Callable[..., int]:
+        routine = scheduler.ROUTINES[name]
+        return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * len(routine.abi))(self._code.addresses[routine])
+
+
+_scheduler = functools.cache(_Scheduler)
+
+
+def _work(native: _Scheduler, record: Array, thread: int, cores: frozenset[int]) -> None:
+    if cores:
+        with contextlib.suppress(OSError):  # Pinning is only a hint for speed.
+            os.sched_setaffinity(0, cores)
+    native.work(record.ctypes.data, thread)
+
+
+def _stop(native: _Scheduler, record: Array, process: int) -> None:
+    if process == os.getpid():  # After a fork the workers are gone, and one may have held the mutex.
+        native.stop(record.ctypes.data)
+
+
+class Pool:
+    """`threads - 1` workers, which help whichever thread calls `walk`. They end when the pool is collected."""
+
+    def __init__(self, threads: int, cores: frozenset[int]) -> None:
+        self.threads, self._cores = threads, cores
+        self._native = _scheduler()
+        self._start()
+        _POOLS.add(self)
+
+    def _start(self) -> None:
+        self._record = aligned_bytes(scheduler.RANGES + self.threads * scheduler.LINE).view(np.int64)
+        self._record[:] = 0
+        self._record[scheduler.THREADS // 8] = self.threads
+        self._address = self._record.ctypes.data
+        self._native.prepare(self._address)
+        self._unstarted = list(range(1, self.threads))
+        # At exit the workers stay asleep: woken, they would run code that is being unloaded.
+        weakref.finalize(self, _stop, self._native, self._record, os.getpid()).atexit = False
+
+    def walk(self, run_record: int) -> None:
+        """Run a step table, with the GIL released."""
+        while self._unstarted:
+            with contextlib.suppress(IndexError):  # Another caller took the last one.
+                arguments = (self._native, self._record, self._unstarted.pop(), self._cores)
+                threading.Thread(target=_work, args=arguments, name="foxfire-compute", daemon=True).start()
+        self._native.walk(self._address, run_record)
+
+
+_POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()
+_SHARED: weakref.WeakValueDictionary[tuple[str, int, frozenset[int]], Pool] = weakref.WeakValueDictionary()
+
+
+def _restart_after_fork() -> None:
+    for pool in _POOLS:
+        pool._start()
+
+
+os.register_at_fork(after_in_child=_restart_after_fork)
+
+
+def shared_pool(name: str, threads: int, cores: frozenset[int]) -> Pool:
+    key = (name, threads, cores)
+    return _SHARED.get(key) or _SHARED.setdefault(key, Pool(threads, cores))

@@ -1,0 +1,175 @@
+"""The generated code that walks a step table and shares each step's chunks among threads.
+
+A step's chunks are dealt into one range for each thread, so that a thread meets the same rows from step to step.
+A thread takes from the front of its own range and then from the back of the others', and the step ends when its
+chunks are done: a worker that is asleep or descheduled, and holds no chunk, delays nobody.
+"""
+
+import time
+
+from foxfire.backends.cpu.machine.builder import Builder, Index, Val
+from foxfire.backends.cpu.machine.calls import Routine
+
+# A row of the step table: the kernel, its number of chunks, and the index of its first argument.
+STEP_WORDS = 3
+# A run's record, in words. FAULT becomes (step << 8) | code; TIMES is null or gets a time before and after each step.
+TABLE, STEPS, BUFFERS, SCRATCH, SCRATCH_STRIDE, CANCEL, TIMES, FAULT, RUN_WORDS = range(9)
+# A pool's record, in bytes, with a cache line for each field that threads contend for.
+THREADS, STOP, CALLERS, OWNED, SLEEPERS, JOB, DONE, MUTEX, WAKE, RANGES = 0, 8, 64, 72, 128, 192, 256, 320, 448, 576
+LINE = 64
+MAX_CHUNKS = (1 << 31) - 1
+# About 0.2 ms: longer than the gap between steps, and short enough that an idle pool uses no processor.
+_SPINS = 8192
+
+
+def _read(k: Builder, address: Val, element: str = "i64") -> Val:
+    return k.assign(element, 1, f"load atomic {element}, {address} seq_cst, align 8")
+
+
+def _update(k: Builder, operation: str, address: Val, value: Index) -> Val:
+    return k.assign("i64", 1, f"atomicrmw {operation} {address}, {k.value(value)} seq_cst")
+
+
+def _swap_if(k: Builder, address: Val, expected: Index, value: Index) -> Val:
+    pair = k.assign("i64", 1, f"cmpxchg {address}, {k.value(expected)}, {k.value(value)} seq_cst seq_cst")
+    return k.assign("i1", 1, f"extractvalue {{i64, i1}} {pair.ref}, 1")
+
+
+def _pause(k: Builder) -> None:
+    if k.target.is_x86:
+        k.call("llvm.x86.sse2.pause", returns="void")
+    else:
+        k.call("llvm.aarch64.isb", k.constant(15, "i32"), returns="void")
+
+
+def _field(k: Builder, run: Val, index: int, element: str = "ptr") -> Val:
+    return k.load(run + index * 8, element)
+
+
+def _is_live(k: Builder, run: Val) -> Val:
+    cancelled = k.assign("i32", 1, f"load atomic i32, {_field(k, run, CANCEL)} monotonic, align 4")
+    return cancelled.eq(0) & _read(k, run + FAULT * 8).eq(0)
+
+
+def _run_chunk(k: Builder, run: Val, step: Val, chunk: Val, thread: Index) -> None:
+    with k.when(_is_live(k, run)):
+        table = _field(k, run, TABLE)
+        row = table + step * (STEP_WORDS * 8)
+        scratch = _field(k, run, SCRATCH) + _field(k, run, SCRATCH_STRIDE, "i64") * thread
+        code = k.call(k.load(row, "ptr"), table + k.load(row + 16) * 8, _field(k, run, BUFFERS), chunk, scratch)
+        with k.when(code.ne(0)):
+            _update(k, "xchg", run + FAULT * 8, (step << 8) | code.to("i64"))
+
+
+def _has_chunks(bounds: Val) -> Val:
+    return (bounds >> 32) < (bounds & 0xFFFFFFFF)
+
+
+def _take_chunks(k: Builder, pool: Val, thread: Index) -> None:
+    threads = k.load(pool + THREADS)
+    with k.loop(0, threads) as distance:
+        cell = pool + RANGES + (distance + thread) % threads * LINE
+        bounds = k.variable(_read(k, cell))
+        with k.repeat(lambda: _has_chunks(bounds.get())):
+            seen, own = bounds.get(), distance.eq(0)
+            with k.when(_swap_if(k, cell, seen, k.select(own, seen + (1 << 32), seen - 1))):
+                # The job is read only now: it cannot change while one of its chunks is held.
+                chunk = k.select(own, seen >> 32, (seen & 0xFFFFFFFF) - 1)
+                _run_chunk(k, k.load(pool + JOB, "ptr"), k.load(pool + JOB + 8), chunk, thread)
+                _update(k, "add", pool + DONE, 1)
+            bounds.set(_read(k, cell))
+
+
+def _share_step(k: Builder, pool: Val, run: Val, step: Val, chunks: Val) -> None:
+    threads = k.load(pool + THREADS)
+    k.store(pool + JOB, run)
+    k.store(pool + JOB + 8, step)
+    _update(k, "xchg", pool + DONE, 0)
+    with k.loop(0, threads) as thread:
+        first, end = ((chunks * each + threads - 1) // threads for each in (thread, thread + 1))
+        _update(k, "xchg", pool + RANGES + thread * LINE, (first << 32) | end)
+    with k.when(_read(k, pool + SLEEPERS) > 0):
+        _wake(k, pool)
+    _take_chunks(k, pool, 0)
+    spins = k.variable(0)
+    with k.repeat(lambda: _read(k, pool + DONE) < chunks):
+        _pause(k)
+        spins.set(spins.get() + 1)
+        with k.when(spins.get() > _SPINS):
+            k.call("sched_yield")
+
+
+def _wake(k: Builder, pool: Val) -> None:
+    k.call("pthread_mutex_lock", pool + MUTEX)
+    k.call("pthread_cond_broadcast", pool + WAKE)
+    k.call("pthread_mutex_unlock", pool + MUTEX)
+
+
+def _stamp(k: Builder, run: Val, index: Index) -> None:
+    with k.when(_field(k, run, TIMES, "i64").ne(0)):
+        now = k.stack("[2 x i64]")
+        k.call("clock_gettime", k.constant(time.CLOCK_MONOTONIC, "i32"), now)
+        k.store(_field(k, run, TIMES) + k.value(index) * 8, k.load(now) * 1_000_000_000 + k.load(now + 8))
+
+
+def _walk(k: Builder, pool: Val, run: Val) -> None:
+    """Run every step. One caller at a time has the workers; the others compute alone meanwhile."""
+    threads = k.load(pool + THREADS)
+    _update(k, "add", pool + CALLERS, 1)
+    _stamp(k, run, 0)
+    step = k.variable(0)
+    with k.repeat(lambda: (step.get() < _field(k, run, STEPS, "i64")) & _is_live(k, run)):
+        chunks = k.load(_field(k, run, TABLE) + step.get() * (STEP_WORDS * 8) + 8)
+        alone = k.variable(chunks)
+        with k.when((chunks > 1) & (_read(k, pool + CALLERS) < threads)), k.when(_swap_if(k, pool + OWNED, 0, 1)):
+            _share_step(k, pool, run, step.get(), chunks)
+            _update(k, "xchg", pool + OWNED, 0)
+            alone.set(0)
+        with k.loop(0, alone.get()) as chunk:
+            _run_chunk(k, run, step.get(), chunk, 0)
+        step.set(step.get() + 1)
+        _stamp(k, run, step.get())
+    _update(k, "sub", pool + CALLERS, 1)
+
+
+def _work(k: Builder, pool: Val, thread: Val) -> None:
+    """A worker's life. It stands back while callers and the workers before it fill the budget."""
+
+    def is_wanted() -> Val:
+        has_room = _read(k, pool + CALLERS) + thread <= k.load(pool + THREADS)
+        return _has_chunks(_read(k, pool + RANGES + thread * LINE)) & has_room
+
+    spins = k.variable(0)
+    with k.repeat(lambda: _read(k, pool + STOP).eq(0)):
+        with k.when(is_wanted()):
+            _take_chunks(k, pool, thread)
+            spins.set(0)
+        _pause(k)
+        spins.set(spins.get() + 1)
+        with k.when(spins.get() > _SPINS):
+            k.call("pthread_mutex_lock", pool + MUTEX)
+            _update(k, "add", pool + SLEEPERS, 1)
+            with k.when(~is_wanted() & _read(k, pool + STOP).eq(0)):
+                k.call("pthread_cond_wait", pool + WAKE, pool + MUTEX)
+            _update(k, "sub", pool + SLEEPERS, 1)
+            k.call("pthread_mutex_unlock", pool + MUTEX)
+            spins.set(0)
+
+
+def _prepare(k: Builder, pool: Val) -> None:
+    defaults = Val(k, "ptr", 1, "null")
+    k.call("pthread_mutex_init", pool + MUTEX, defaults)
+    k.call("pthread_cond_init", pool + WAKE, defaults)
+
+
+def _stop(k: Builder, pool: Val) -> None:
+    _update(k, "xchg", pool + STOP, 1)
+    _wake(k, pool)
+
+
+ROUTINES = {
+    "prepare": Routine(_prepare, ("ptr",)),
+    "walk": Routine(_walk, ("ptr", "ptr")),
+    "work": Routine(_work, ("ptr", "i64")),
+    "stop": Routine(_stop, ("ptr",)),
+}

@@ -1,0 +1,53 @@
+"""The processor that code is generated for."""
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    @functools.cached_property
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(each[1:] for each in self.features.split(",") if each.startswith("+"))
+
+    def has(self, feature: str) -> bool:
+        return feature in self._enabled
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.has("f16c") or not self.is_x86
+
+    @property
+    def lanes(self) -> int:
+        """float32 elements in a vector register."""
+        return 16 if self.has("avx512bw") else 8 if self.has("avx") else 4
+
+    @property
+    def panel_vectors(self) -> int:
+        """The width of the register tile, which has six rows: two vectors with 16 registers, four with 32."""
+        return 2 if self.is_x86 and self.lanes < 16 else 4
+
+    @property
+    def panel_width(self) -> int:
+        return self.panel_vectors * self.lanes
+
+    def machine(self) -> llvm.TargetMachine:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True)
+
+
+@functools.cache
+def host_target() -> Target:
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())

@@ -1,0 +1,1 @@
+"""What lowering produces, and how it runs: stretches of native steps between emulated nodes."""

@@ -1,0 +1,59 @@
+"""Working memory: which buffers may share a place, and the blocks that runs borrow."""
+
+import bisect
+from collections.abc import Collection, Sequence
+
+from foxfire.backends.cpu.machine import memory
+from foxfire.backends.cpu.program.items import Buffer, Step, typical
+
+# An arena larger than this is returned to the system after its run.
+_MAX_KEPT_BYTES = 512 << 20
+
+
+def share_places(steps: Sequence[Step], buffers: Collection[Buffer]) -> list[list[Buffer]]:
+    """Group buffers whose lives do not overlap. The grouping holds for every shape; only the sizes change."""
+    last_use = {buffer: step for step in steps for buffer in step.buffers}
+    groups: list[list[Buffer]] = []
+    sizes: list[int] = []
+    free: list[int] = []  # Ordered by size.
+    place_of: dict[Buffer, int] = {}
+    for step in steps:
+        used = [buffer for buffer in dict.fromkeys(step.buffers) if buffer in buffers]
+        for buffer in (each for each in used if each not in place_of):
+            size = typical(buffer.size)
+            if not free:
+                free.append(len(groups))
+                groups.append([])
+                sizes.append(0)
+            place = free.pop(min(bisect.bisect_left(free, size, key=sizes.__getitem__), len(free) - 1))
+            place_of[buffer], sizes[place] = place, max(sizes[place], size)
+            groups[place].append(buffer)
+        for buffer in (each for each in used if last_use[each] is step):
+            bisect.insort_left(free, place_of[buffer], key=sizes.__getitem__)
+    return groups
+
+
+class Arena:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._bytes = memory.lasting_bytes(size)
+        self.address = self._bytes.ctypes.data
+
+
+class Arenas:
+    """As many as runs have been under way at once."""
+
+    def __init__(self) -> None:
+        self._idle: list[Arena] = []
+
+    def borrow(self, size: int) -> Arena:
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            return Arena(size)
+        # With room to spare, a sequence that grows by a token at a time seldom needs a new one.
+        return arena if arena.size >= size else Arena(size + size // 4)
+
+    def give_back(self, arena: Arena) -> None:
+        if arena.size <= _MAX_KEPT_BYTES:
+            self._idle.append(arena)
