@@ -1,8 +1,9 @@
 """Asks each node's rule for a recipe, fuses, and emits the items in order."""
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -12,7 +13,17 @@ from foxfire.backends.cpu.lowering.attention import emit_attention
 from foxfire.backends.cpu.lowering.emitter import Emitter, main_order, with_innermost
 from foxfire.backends.cpu.lowering.fusion import Group, fuse
 from foxfire.backends.cpu.lowering.placement import Placement
-from foxfire.backends.cpu.lowering.site import RULES, Anchor, DeclinedError, Fusible, Recipe, Site, Standalone, require
+from foxfire.backends.cpu.lowering.site import (
+    RULES,
+    SHORTCUTS,
+    Anchor,
+    DeclinedError,
+    Fusible,
+    Recipe,
+    Site,
+    Standalone,
+    require,
+)
 from foxfire.backends.cpu.lowering.terms import Term
 from foxfire.backends.cpu.lowering.values import Values
 from foxfire.backends.cpu.lowering.views import View
@@ -118,7 +129,15 @@ class _Lowering:
             raise DeclinedError("its bodies are compiled" if subgraphs(node) else "there is no native kernel")
         require(is_described, "shapes that follow from those of the model's inputs")
         require(all(g.holds(g.dim) for g in self.shapes.guards(node) if isinstance(g.dim, int)), "shapes that agree")
-        recipe = found.apply(site)
+        for attempt in SHORTCUTS.get((node.domain, node.op_type), ()):
+            with contextlib.suppress(DeclinedError):
+                return self._apply(attempt, site)
+        return self._apply(found.apply, site)
+
+    def _apply(self, apply: Callable[[Site], Recipe], site: Site) -> Recipe:
+        node = site.node
+        site.reads = [(value, index) for index, value in enumerate(node.inputs) if value is not None]
+        recipe = apply(site)
         site.require_native_types()
         if not isinstance(recipe, Standalone):
             require(not any(each.uses() or each in self.outputs for each in node.outputs[1:]), "a single output")

@@ -66,6 +66,8 @@ class Rule(NamedTuple):
 
 
 RULES: dict[tuple[str, str], Rule] = {}
+# Each takes a special case of an operator, or declines it to the operator's rule.
+SHORTCUTS: dict[tuple[str, str], list[Callable[["Site"], Recipe]]] = {}
 
 
 def rule(op_types: str, conditions: str = "", domain: str = "") -> Callable[[Callable[..., Any]], Any]:
@@ -73,6 +75,15 @@ def rule(op_types: str, conditions: str = "", domain: str = "") -> Callable[[Cal
 
     def register(function: Callable[..., Any]) -> Any:
         RULES.update({(domain, op_type): Rule(function, conditions) for op_type in op_types.split()})
+        return function
+
+    return register
+
+
+def shortcut(op_types: str, domain: str = "") -> Callable[[Callable[..., Any]], Any]:
+    def register(function: Callable[..., Any]) -> Any:
+        for op_type in op_types.split():
+            SHORTCUTS.setdefault((domain, op_type), []).append(function)
         return function
 
     return register
@@ -88,7 +99,7 @@ class Site:
 
     def __init__(self, node: ir.Node, opset: int, shapes: Shapes, values: Values, emitter: Emitter) -> None:
         self.node, self.opset, self.shapes, self.values, self.emitter = node, opset, shapes, values, emitter
-        self.reads: list[tuple[ir.Value, int | None]] = [(v, i) for i, v in enumerate(node.inputs) if v is not None]
+        self.reads: list[tuple[ir.Value, int | None]] = []
 
     def has(self, index: int) -> bool:
         return index < len(self.node.inputs) and self.node.inputs[index] is not None
