@@ -11,7 +11,6 @@ from foxfire.kernels.common import broadcast_shape, in_float32, invalid_value, m
 from foxfire.kernels.registry import kernel
 from foxfire.limits import LIMITS, check_tensor_size
 
-_SLAB = 32
 _SMALL_PRODUCT = 100**3  # OpenBLAS packs nothing for a product of up to this many terms.
 
 
@@ -21,21 +20,26 @@ def matmul(a: Array, b: Array) -> Array:
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise mismatch(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
     columns = b.shape[-1:] if b.ndim > 1 else ()
-    shape = broadcast_shape(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + columns
+    shape = (a.shape[:-1] if b.ndim < 3 else broadcast_shape(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1]) + columns
     check_tensor_size(shape, a.itemsize)
     if a.ndim > 2 and b.ndim == 2:  # One large product is quicker than a stack of small ones.
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    if a.ndim == b.ndim == 2 and _is_thin(a, b):
-        slabs = a.reshape(len(a), -1, _SLAB).swapaxes(0, 1) @ b.reshape(-1, _SLAB, b.shape[1])
-        return slabs.sum(0, a.dtype).reshape(shape)
+    if a.ndim == b.ndim == 2 and (depth := _slab_depth(a, b)):
+        slabs = a.reshape(len(a), -1, depth).swapaxes(0, 1) @ b.reshape(-1, depth, b.shape[1])
+        return np.add.reduce(slabs).reshape(shape)
     return np.matmul(_for_blas(a), _for_blas(b)).reshape(shape)
 
 
-def _is_thin(a: Array, b: Array) -> bool:
-    """For a few rows, BLAS spends longer repacking `b` than multiplying. It uses small slabs of `b` as they are."""
-    rows, (depth, columns) = len(a), b.shape
-    fits = rows * _SLAB * columns <= _SMALL_PRODUCT < rows * depth * columns
-    return fits and 1 < rows <= _SLAB // 2 and not depth % _SLAB and a.dtype == np.float32 and b.flags.c_contiguous
+def _slab_depth(a: Array, b: Array) -> int:
+    """For a few rows, BLAS spends longer repacking `b` than multiplying, but it uses a small slab of `b` as it is.
+
+    The result is how many rows of `b` make a slab, or 0 if it is better left whole.
+    """
+    if 1 < len(a) <= 32 and len(a) * b.size > _SMALL_PRODUCT and b.dtype == np.float32 and b.flags.c_contiguous:
+        for depth in (64, 32):
+            if 2 * len(a) <= depth and len(a) * depth * b.shape[1] <= _SMALL_PRODUCT and not len(b) % depth:
+                return depth
+    return 0
 
 
 def _for_blas(x: Array) -> Array:

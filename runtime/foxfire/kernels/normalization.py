@@ -22,7 +22,7 @@ from foxfire.kernels.registry import kernel
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    return x.sum(axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
+    return np.add.reduce(x, axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
@@ -40,7 +40,7 @@ def _per_channel(vector: Array, x: Array) -> Array:
 
 
 def _fitting(parameter: Array, x: Array) -> Array:
-    if broadcast_shape(x.shape, parameter.shape) != x.shape:
+    if parameter.shape != x.shape[-1:] and broadcast_shape(x.shape, parameter.shape) != x.shape:
         raise mismatch(f"shape {list(parameter.shape)} does not broadcast to {list(x.shape)}")
     return widen(parameter)
 

@@ -11,6 +11,7 @@ from foxfire.dtypes import numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, subgraphs
 from foxfire.kernels.binding import prepare
+from foxfire.passes.recomposing import recompose
 from foxfire.report import Support
 
 __all__ = ["BoundNode", "create", "verdict"]
@@ -45,7 +46,7 @@ class Interpreter:
         return Assessment({node: verdict(node, function) for node in function.graph}, weight_bytes)
 
     def compile(self, function: Function) -> Executable:
-        return InterpretedFunction(function, self._threads)
+        return InterpretedFunction(recompose(function), self._threads)
 
 
 def create(threads: int, options: Mapping[str, str]) -> Interpreter:
