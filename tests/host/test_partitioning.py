@@ -3,6 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
 import foxfire
 from foxfire import FoxfireError, Session, Status
@@ -62,6 +63,15 @@ def test_a_model_too_large_for_any_device_is_cut_by_memory(backend):
     report = foxfire.check(model, devices=[f"{backend}:memory=200KiB"] * 2)
     assert report.status == Status.NO_DEVICE_MEMORY
     assert f"{backend}0 has 200.0 KiB free" in report.message
+
+
+def test_a_table_that_nearly_fills_a_device_does_not_cost_the_runs_their_room(backend):
+    model = layers(4, 64)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("ids", TensorProto.INT64, ["N"]))
+    model.graph.node.insert(0, helper.make_node("Gather", ["table", "ids"], ["x"]))
+    model.graph.initializer.append(numpy_helper.from_array(rows(1000, 64), "table"))
+    session = Session(model, devices=[f"{backend}:memory=300KiB"] * 2)
+    assert session.run(None, {"ids": np.arange(100)})[0].shape == (100, 64)
 
 
 @pytest.mark.parametrize(("threads", "products"), [((1, 1), [4, 4]), ((3, 1), [6, 2]), ((1, 1, 2), [2, 2, 4])])

@@ -1,36 +1,21 @@
 """Decides which nodes go to which device: by capability and memory, by load, by table size, or as the user says."""
 
 import graphlib
-import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import origins, place
 from foxfire.host.binding import list_names
-from foxfire.host.device import DeviceManager, Footprint
-from foxfire.host.pieces import Cutter, Piece
+from foxfire.host.device import DeviceManager
+from foxfire.host.filling import Devices, Filler, Ledger, Partition
+from foxfire.host.pieces import Cutter
 from foxfire.host.plan import Plan, PlannedPartition, bad_plan
-from foxfire.host.spec import describe_size
 from foxfire.host.tables import lookup_groups, table_of
-
-Devices = tuple[DeviceManager, ...]
-Ledger = dict[DeviceManager, Footprint]
-
-# A model that must be cut first tries to leave a quarter of each device for runs larger than the estimate.
-_FILL_SHARES = (0.75, 1.0)
-
-
-@dataclass(frozen=True)
-class Partition:
-    """Each of `devices` holds a replica."""
-
-    piece: Piece
-    devices: Devices
 
 
 class Partitioner:
@@ -44,6 +29,7 @@ class Partitioner:
         self._devices = devices
         self._takers = takers
         self._resident: Ledger = {device: device.resident for device in devices}
+        self._filler = Filler(cutter, takers, self._resident)
 
     def partition(self, plan: Plan, node_names: Collection[str]) -> list[Partition]:
         if plan.partitions:
@@ -51,9 +37,9 @@ class Partitioner:
         elif not self._cutter.nodes:
             partitions = [Partition(self._cutter.whole, self._devices[:1])]
         elif plan.strategy == "balanced":
-            partitions = self._fill(self._balanced())
+            partitions = self._filler.fill(self._balanced())
         elif plan.strategy == "tables":
-            partitions = self._fill(self._by_tables())
+            partitions = self._filler.fill(self._by_tables())
         else:
             partitions = self._automatically()
         ledger = self._account(partitions)
@@ -65,91 +51,11 @@ class Partitioner:
     def _automatically(self) -> list[Partition]:
         """Filling devices in the graph's order can strand a large table that would fit if it went first."""
         try:
-            return self._fill(self._preferred())
+            return self._filler.fill(self._preferred())
         except FoxfireError as error:
             if error.status != Status.NO_DEVICE_MEMORY or not any(map(table_of, self._cutter.nodes)):
                 raise
-        return self._fill(self._by_tables())
-
-    def _stretches(self, homes: Mapping[ir.Node, DeviceManager]) -> Iterator[list[ir.Node]]:
-        """Sorted runs of nodes with one home. Each goes on for as long as any node of that home is ready."""
-        nodes = self._cutter.nodes
-        if len(set(homes.values())) == 1:
-            yield list(nodes)
-            return
-        position = {node: index for index, node in enumerate(nodes)}
-        order = graphlib.TopologicalSorter({node: self._cutter.parents(node) for node in nodes})
-        order.prepare()
-        ready: dict[DeviceManager, list[int]] = defaultdict(list)
-
-        def gather() -> None:
-            for node in order.get_ready():
-                heapq.heappush(ready[homes[node]], position[node])
-
-        gather()
-        while any(ready.values()):
-            heap, stretch = min(filter(None, ready.values()), key=lambda heap: heap[0]), []
-            while heap:
-                stretch.append(nodes[heapq.heappop(heap)])
-                order.done(stretch[-1])
-                gather()
-            yield stretch
-
-    def _fill(self, homes: Mapping[ir.Node, DeviceManager]) -> list[Partition]:
-        """Give each stretch to its home, and cut further those that do not fit."""
-        stretches = list(self._stretches(homes))
-        for share in _FILL_SHARES:
-            ledger, partitions = dict(self._resident), []
-            try:
-                for stretch in stretches:
-                    partitions += self._fit(stretch, homes[stretch[0]], ledger, share)
-            except FoxfireError as error:
-                if share == _FILL_SHARES[-1] or error.status != Status.NO_DEVICE_MEMORY:
-                    raise
-            else:
-                break
-        return partitions
-
-    def _fit(self, nodes: list[ir.Node], home: DeviceManager, ledger: Ledger, share: float) -> Iterator[Partition]:
-        while nodes:
-            devices = sorted(self._takers[nodes[0]], key=lambda device: device is not home)
-            holders = (device for device in devices if self._taken(nodes, device) == len(nodes))
-            device = next((each for each in holders if self._fits(nodes, each, ledger, 1.0)), None)
-            count = len(nodes)
-            if device is None:
-                counts = {each: self._longest_fit(nodes, each, ledger, share) for each in devices}
-                device, count = max(counts.items(), key=lambda item: item[1])
-            if not count:
-                raise self._no_room(nodes[0], ledger)
-            piece, nodes = self._cutter.cut(nodes[:count]), nodes[count:]
-            ledger[device] += self._cutter.footprint(piece, device)
-            yield Partition(piece, (device,))
-
-    def _taken(self, nodes: Sequence[ir.Node], device: DeviceManager) -> int:
-        return next((index for index, node in enumerate(nodes) if device not in self._takers[node]), len(nodes))
-
-    def _fits(self, nodes: Sequence[ir.Node], device: DeviceManager, ledger: Ledger, share: float) -> bool:
-        needed = (ledger[device] + self._cutter.footprint(self._cutter.cut(nodes), device)).total
-        taken = self._resident[device].weights
-        return needed - taken <= (device.memory_bytes - taken) * share
-
-    def _longest_fit(self, nodes: Sequence[ir.Node], device: DeviceManager, ledger: Ledger, share: float) -> int:
-        low, high = 0, self._taken(nodes, device)
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if self._fits(nodes[:middle], device, ledger, share) else (low, middle - 1)
-        return low
-
-    def _no_room(self, node: ir.Node, ledger: Ledger) -> FoxfireError:
-        device = max(self._takers[node], key=lambda device: device.memory_bytes - ledger[device].weights)
-        whole = describe_size(self._cutter.footprint(self._cutter.whole, device).total)
-        own = describe_size(self._cutter.footprint(self._cutter.cut([node]), device).total)
-        free = ", ".join(
-            f"{each.name} has {describe_size(each.memory_bytes - self._resident[each].weights)} free"
-            for each in self._takers[node]
-        )
-        message = f"the model needs {whole}, and no device has room left for the {own} of {place(node)}: {free}"
-        return FoxfireError(Status.NO_DEVICE_MEMORY, message)
+        return self._filler.fill(self._by_tables())
 
     def _balanced(self) -> dict[ir.Node, DeviceManager]:
         """Consecutive stages, one for each device, whose estimated times are in proportion to the devices' threads."""
@@ -237,8 +143,7 @@ class Partitioner:
                 for index, each in enumerate(partitions)
                 if device not in used
                 and device.spec.backend == each.devices[0].spec.backend  # So every replica gives the same bytes.
-                and self._taken(each.piece.nodes, device) == len(each.piece.nodes)
-                and self._fits(each.piece.nodes, device, ledger, 1.0)
+                and self._filler.holds(each.piece.nodes, device, ledger)
             }
             if loads:
                 index = max(loads, key=loads.__getitem__)

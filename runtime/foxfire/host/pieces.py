@@ -46,6 +46,9 @@ class Cutter:
             self._pieces[key] = Piece(key, self._cuts.cut(key), self.sizes.working_bytes(key, self._cuts.outputs(key)))
         return self._pieces[key]
 
+    def typical_working_bytes(self, piece: Piece) -> int:
+        return self.sizes.working_bytes(piece.nodes, self._cuts.outputs(piece.nodes), typical=True)
+
     def assess(self, piece: Piece, device: DeviceManager) -> Assessment:
         key = (piece, (device.spec.backend, *device.spec.options.items()))
         if key not in self._assessments:

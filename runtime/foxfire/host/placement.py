@@ -12,7 +12,8 @@ from foxfire.graph.function import Function, all_graphs, needed_nodes, origins, 
 from foxfire.graph.function import place as place_of
 from foxfire.graph.rows import why_not_batchable
 from foxfire.host.device import DeviceManager, Footprint
-from foxfire.host.partitioner import Devices, Partition, Partitioner
+from foxfire.host.filling import Devices, Partition
+from foxfire.host.partitioner import Partitioner
 from foxfire.host.pieces import Cutter
 from foxfire.host.plan import Plan
 from foxfire.kernels.engine import RUNTIME, is_engine

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -11,7 +11,7 @@ from foxfire.graph.function import Function, reads
 from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
 
-# The length that cost estimates assume for a dynamic axis other than the first.
+# The length that a typical run has for a dynamic axis other than the first.
 _TYPICAL_LENGTH = 128
 _PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul", "MatMulNBits", "DynamicQuantizeMatMul")
 _CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "ConvTranspose": 1, "QLinearConv": 3}
@@ -25,18 +25,19 @@ class Sizes:
         self._values = [*function.graph.inputs, *(value for node in function.graph for value in node.outputs)]
         self._least = self._evaluate(1)
 
-    def working_bytes(self, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> int:
-        """The most that the nodes' results take at one time, if every dynamic dimension is 1."""
+    def working_bytes(self, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value], *, typical: bool = False) -> int:
+        """The most that the nodes' results take at one time, if every dynamic dimension is 1, or is `typical`."""
+        size = functools.partial(self._bytes, self._typical if typical else self._least)
         computed = {value for node in nodes for value in node.outputs}
         live = computed.intersection(outputs)
-        peak = held = sum(map(self._bytes, live))
+        peak = held = sum(map(size, live))
         for node in reversed(nodes):
             for value in (*node.outputs, *reads(node)):
                 if value in computed and value not in live:
                     live.add(value)
-                    held += self._bytes(value)
+                    held += size(value)
             peak = max(peak, held)
-            held -= sum(map(self._bytes, node.outputs))
+            held -= sum(map(size, node.outputs))
         return peak
 
     def cost(self, node: ir.Node) -> int:
@@ -60,11 +61,11 @@ class Sizes:
         shape = None if value is None else self._shapes[value].shape
         return [max(1, self._typical.get(dim, dim if isinstance(dim, int) else 1)) for dim in shape or ()]
 
-    def _bytes(self, value: ir.Value) -> int:
+    def _bytes(self, sizes: Mapping[Dim, int], value: ir.Value) -> int:
         info = self._shapes[value]
         if not info.dtype or info.shape is None:
             return 0
-        dims = [max(0, dim if isinstance(dim, int) else self._least[dim]) for dim in info.shape]
+        dims = [max(0, dim if isinstance(dim, int) else sizes[dim]) for dim in info.shape]
         return math.prod(dims) * numpy_type(info.dtype).itemsize
 
     def _evaluate(self, length: int) -> dict[Dim, int]:
