@@ -33,7 +33,7 @@ _CONSTANT_FORMS = {
 
 
 def attribute_kind(proto: onnx.AttributeProto) -> ir.AttributeType:
-    if proto.type:
+    if proto.type or proto.ref_attr_name:
         return _Kind(proto.type)
     for field, _ in proto.ListFields():
         if field.name in _KINDS_BY_FIELD:

@@ -53,20 +53,14 @@ class Copier:
         return [self.values.get(value) or value for value in originals]
 
 
-def model_like(function: Function, graph: ir.Graph, *, copy_functions: bool = False) -> ir.Model:
+def model_like(function: Function, graph: ir.Graph) -> ir.Model:
     """A model with another main graph."""
     model = function.model
-    functions = list(model.functions.values())
-    if copy_functions:
-        functions = [
-            ir.Function(*each.identifier(), graph=Copier().graph(each.graph), attributes=list(each.attributes.values()))
-            for each in functions
-        ]
     return ir.Model(
         graph,
         ir_version=model.ir_version,
         producer_name=model.producer_name,
-        functions=functions,
+        functions=list(model.functions.values()),
         metadata_props=dict(model.metadata_props),
     )
 

@@ -73,9 +73,14 @@ def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
     return {name: each.value for name, each in node.attributes.items() if type(each.value) is ir.Graph}
 
 
+def values_of(graph: ir.Graph) -> list[ir.Value]:
+    """The values that a graph defines, without those of its subgraphs."""
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+
+
 def captures(graph: ir.Graph) -> list[ir.Value]:
     """The values of enclosing graphs that a subgraph reads, in order of first use."""
-    own = {*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)}
+    own = set(values_of(graph))
     used = [*(value for node in graph for value in reads(node)), *graph.outputs]
     return [value for value in dict.fromkeys(used) if value not in own]
 

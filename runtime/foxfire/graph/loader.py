@@ -11,7 +11,7 @@ import onnx_ir as ir
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph import formats, glow
-from foxfire.graph.function import Function, make_constant, publish
+from foxfire.graph.function import Function, make_constant, publish, values_of
 from foxfire.graph.reader import GraphReader, read_opsets
 from foxfire.graph.schemas import spell, tensor_type
 from foxfire.graph.storage import Buffer, File, Folder, Storage
@@ -82,7 +82,7 @@ def _settle_inputs(graph: ir.Graph, ir_version: int) -> dict[str, Value]:
         if value.type not in (None, stored):
             message = f"input {value.name!r} is declared as {spell(value.type)}, but its initializer is {spell(stored)}"
             raise FoxfireError(Status.MISMATCHING_DATATYPE, message)
-        if are_weights or not fits(tensor.shape.numpy(), value.shape):
+        if are_weights or not _fits(tensor.shape.numpy(), value.shape):
             make_constant(value, tensor, graph)
         else:
             defaults[str(value.name)] = tensor.numpy()
@@ -96,7 +96,7 @@ def _settle_inputs(graph: ir.Graph, ir_version: int) -> dict[str, Value]:
     return defaults
 
 
-def fits(shape: Sequence[int], declared: ir.Shape | None) -> bool:
+def _fits(shape: Sequence[int], declared: ir.Shape | None) -> bool:
     """Whether a shape has the declared rank and fixed dimensions."""
     return declared is None or (
         len(shape) == len(declared)
@@ -107,8 +107,7 @@ def fits(shape: Sequence[int], declared: ir.Shape | None) -> bool:
 def _add_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     if not names:
         return
-    computed = (value for node in graph for value in node.outputs)
-    values = {value.name: value for value in (*graph.inputs, *graph.initializers.values(), *computed)}
+    values = {value.name: value for value in values_of(graph)}
     for name in names:
         if name not in values:
             raise FoxfireError(Status.INVALID_NAME, f"the model's main graph has no value named {name!r}")

@@ -107,6 +107,9 @@ class Folder:
         self._roots = (self._base.resolve(), model_path.resolve().parent)
         self._files: dict[str, File] = {}
 
+    def has(self, location: str) -> bool:
+        return os.path.lexists(self._base / location)
+
     def open(self, location: str) -> File:
         if location not in self._files:
             check_location(location)

@@ -40,7 +40,7 @@ class DeferredTensor(ir.LazyTensor):
 
 
 class AbsentTensor(DeferredTensor):
-    """A weight whose type and shape are known, but not its values. `with_weights` supplies it under `key`."""
+    """A weight whose type and shape are known, but not its values. It is supplied under `key`."""
 
     def __init__(self, code: int, shape: Sequence[int], key: str = "", cause: str = "was not supplied") -> None:
         def refuse() -> Array:
@@ -92,18 +92,20 @@ class TensorReader:
                 return AbsentTensor(code, shape, location.removeprefix(ABSENT_PREFIX) or name)
             if external:
                 check_location(location)
-            if weight and large and not self._weights:
-                return AbsentTensor(code, shape, name)
-            if external and self._folder is None:
-                cause = f"is in the file {location!r}, and a model given as bytes has no access to files; give its path"
-                return AbsentTensor(code, shape, name, cause)
-            if external and self._folder is not None:
+            skipped = weight and large and not self._weights
+            # A check needs no data file, but refuses one that is there and wrong.
+            if external and self._folder is not None and (not skipped or self._folder.has(location)):
                 make = _span(self._folder.open(location), entries.get("offset"), entries.get("length"), code, shape)
-            elif SPAN_KEY in entries and self._storage is not None:
+            elif not external and SPAN_KEY in entries and self._storage is not None:
                 offset, _, length = entries[SPAN_KEY].partition(":")
                 make = _span(self._storage, offset, length, code, shape)
-            else:
+            elif external and not skipped:
+                cause = f"is in the file {location!r}, and a model given as bytes has no access to files; give its path"
+                return AbsentTensor(code, shape, name, cause)
+            elif not skipped:
                 return constant_tensor(_from_fields(proto, code, shape))
+            if skipped:
+                return AbsentTensor(code, shape, name)
             return DeferredTensor(make, code, shape) if large else constant_tensor(make())
         except FoxfireError as error:
             raise error.within(f"tensor {name!r}") from None

@@ -6,6 +6,7 @@ from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
 from foxfire.passes import folding, fusing, inlining, recomposing, reshaping, simplifying
 from foxfire.passes.driver import Rewriter, remove_dead_code
+from foxfire.passes.gradients import expand_gradients
 from foxfire.passes.narrow import narrow
 
 __all__ = ["optimize"]
@@ -20,13 +21,10 @@ def optimize(function: Function, keep: Collection[str] = ()) -> Function:
     It reads no large weight, so a model without its weights is rewritten in the same way. The nodes named in
     `keep` are not merged with others.
     """
-    rewriter = Rewriter(copy_function(function), keep)
+    rewriter = Rewriter(copy_function(expand_gradients(function)), keep)
     result = rewriter.function
     remove_dead_code(result.graph)
-    if result.model.functions:
-        inlining.check_calls(result)
-        rewriter.sweep([inlining.inline_function, inlining.lift_constant])
-        result.model.functions.clear()
+    inlining.inline_functions(rewriter)
     budget = folding.Budget(result)
     rules = [
         inlining.lift_constant,

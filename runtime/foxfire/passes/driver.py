@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function, all_graphs, constant, origins, place, reads, subgraphs
+from foxfire.graph.function import Function, all_graphs, constant, origins, place, reads, subgraphs, values_of
 from foxfire.graph.names import Names
 from foxfire.graph.reader import check_node_count
 from foxfire.graph.schemas import check_node, spell
@@ -67,7 +67,7 @@ class Rewriter:
         self.opset = function.opset
         graphs = list(all_graphs(function.graph))
         self._node_names = Names(node.name for graph in graphs for node in graph)
-        self._value_names = Names(value.name for graph in graphs for value in _values(graph))
+        self._value_names = Names(value.name for graph in graphs for value in values_of(graph))
         self._node_count = sum(map(len, graphs))
         self._shapes: Shapes | None = None
         self._depths: dict[ir.Node, int] = {}
@@ -143,7 +143,7 @@ class Rewriter:
                 pairs[index] = old, new
             if new is not None and _is_new(new):
                 heirs.setdefault(new, old)
-        new_nodes, constants = _unattached(new for _, new in pairs if new is not None)
+        new_nodes, constants = unattached(new for _, new in pairs if new is not None)
         for value in constants:
             self._name(value, node, heirs)
             graph.initializers.add(value)
@@ -231,10 +231,6 @@ def _remove_unused(values: list[ir.Value], graph: ir.Graph) -> list[ir.Node]:
     return removed
 
 
-def _values(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-
-
 def _as_values(replacement: Replacement, count: int) -> list[ir.Value | None]:
     if isinstance(replacement, ir.Node):
         replacement = replacement.outputs
@@ -247,7 +243,7 @@ def _is_new(value: ir.Value) -> bool:
     return value.graph is None
 
 
-def _unattached(results: Iterable[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:
+def unattached(results: Iterable[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:
     """The new nodes, in an order in which they can run, and the new constants that `results` depend on."""
     nodes: list[ir.Node] = []
     constants: dict[ir.Value, None] = {}

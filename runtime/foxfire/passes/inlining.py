@@ -56,7 +56,7 @@ def _call(function: ir.Function, node: ir.Node, defaults: Mapping[str, ir.Attr])
 
 
 @rule()
-def inline_function(node: ir.Node, rewriter: Rewriter) -> Replacement:
+def _inline_function(node: ir.Node, rewriter: Rewriter) -> Replacement:
     """A call of one of the model's functions -> its body."""
     function = rewriter.function.model.functions.get(node.op_identifier())
     if function is None:
@@ -70,13 +70,18 @@ def inline_function(node: ir.Node, rewriter: Rewriter) -> Replacement:
 def expand_operator(node: ir.Node, rewriter: Rewriter) -> Replacement:
     """An operator without a kernel -> the body that the standard gives it."""
     opset = rewriter.opset(node)
-    if find_kernel(node.domain, node.op_type, opset) or not (schema := find_schema(node.domain, node.op_type, opset)):
+    return None if find_kernel(node.domain, node.op_type, opset) else expansion(node, rewriter.function)
+
+
+def expansion(node: ir.Node, function: Function) -> list[ir.Value | None] | None:
+    """The outputs of the body that the standard gives an operator, if it gives one."""
+    opset = function.opset(node)
+    schema = find_schema(node.domain, node.op_type, opset)
+    if schema is None or (proto := _standard_body(node, schema.source, opset)) is None:
         return None
-    proto = _standard_body(node, schema.source, opset)
-    if proto is None:
-        return None
+    del proto.output[len(node.outputs) :]  # The body does not compute those that the node leaves out.
     tensors = TensorReader()
-    opsets = {"": rewriter.function.model.opset_imports.get("", opset)} | read_opsets(proto.opset_import)
+    opsets = {"": function.model.opset_imports.get("", opset)} | read_opsets(proto.opset_import)
     stated = (each.default_value for each in schema.source.attributes.values() if each.default_value.type)
     defaults = {each.name: read_attribute(each, tensors) for each in stated}
     return _call(GraphReader(tensors, opsets).read_function(proto), node, defaults)
@@ -114,7 +119,14 @@ def take_branch(node: ir.Node, rewriter: Rewriter) -> Replacement:
     return None if branch.inputs else _instantiate(branch, [], {})
 
 
-def check_calls(function: Function) -> None:
+def inline_functions(rewriter: Rewriter) -> None:
+    if rewriter.function.model.functions:
+        _check_calls(rewriter.function)
+        rewriter.sweep([_inline_function, lift_constant])
+        rewriter.function.model.functions.clear()
+
+
+def _check_calls(function: Function) -> None:
     """Refuse functions that call themselves, or that would inline to too many nodes, before any is inlined."""
     functions = function.model.functions
     sizes: dict[ir.OperatorIdentifier, int] = {}
