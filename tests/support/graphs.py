@@ -43,6 +43,13 @@ def parse_model(text, opset=OPSET, **weights):
     return model
 
 
+def external_tensor(name, code, shape, location, **entries):
+    tensor = onnx.TensorProto(name=name, data_type=code, dims=shape, data_location=onnx.TensorProto.EXTERNAL)
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
 def node_model(op_type, inputs, attributes=None, *, opset=None, domain="", outputs=1, constants=(), dynamic=False):
     """A model of one node, and its feed. An input of None is left out; those at positions `constants` are weights."""
     names = ["" if value is None else f"in{index}" for index, value in enumerate(inputs)]

@@ -114,11 +114,15 @@ class Program:
         for step, dying in self._schedule(outputs):
             context.raise_if_cancelled()
             start_ns = time.monotonic_ns() if trace else 0
-            for slot, result in zip(step.writes, step.node([slots[s] for s in step.reads], context), strict=True):
+            try:
+                results = step.node([slots[slot] for slot in step.reads], context)
+            finally:
+                if trace:
+                    trace.add(step.name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), step.span_args)
+            for slot, result in zip(step.writes, results, strict=True):
                 slots[slot], sizes[slot] = result, value_bytes(result)
                 held += sizes[slot]
-            if trace:
-                trace.add(step.name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), step.span_args)
+            del results
             if held > claimed:
                 context.claim_memory(claimed := held)
             for slot in dying:
