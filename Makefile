@@ -2,12 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FULL := .venv-full/bin
+CLIENTS := .venv-clients/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 # ONNX Runtime, the oracle of the tests, would otherwise report its use to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-slow test-models lint format models bench image clean
+.PHONY: help demo test test-slow test-models test-clients soak bench-serving lint format models bench image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -23,6 +24,18 @@ test-slow: .venv-full/installed ## Conformance, fuzzing, faults and installation
 
 test-models: models ## The tests on large models
 	$(FULL)/python $(PYTEST) -m models
+
+test-clients: .venv-clients/installed ## tritonclient, KServe's client, grpcurl and perf_analyzer against the server
+	$(CLIENTS)/python -m pytest -q $(PYTEST_FLAGS) tests/serving/clients
+
+soak: .venv/installed-test ## 100,000 mixed requests with reloads
+	SOAK_REQUESTS=100000 $(BIN)/python -m pytest -qs -m slow --timeout 7200 tests/serving/test_soak.py
+
+bench-serving: models .venv-clients/installed ## Requests per second beside Triton, and health under overload
+	$(CLIENTS)/pip install -q onnxruntime
+	$(CLIENTS)/pip install -q --no-deps nvidia-pytriton==0.7.0
+	$(CLIENTS)/python -m benchmarks.serving
+	$(CLIENTS)/python -m benchmarks.overload
 
 lint: .venv/installed-lint ## Style, types, import layers and generated stubs
 	$(BIN)/ruff check .
@@ -67,5 +80,10 @@ clean: ## Remove the environments and what was built
 	@touch $@
 
 .venv-full/installed: pyproject.toml | $(FULL)/pip
-	$(FULL)/pip install -q -e '.[ray]' --group test --group models
+	$(FULL)/pip install -q -e . --group test --group cluster --group models
+	@touch $@
+
+.venv-clients/installed: pyproject.toml tests/serving/clients/install_tools.sh | $(CLIENTS)/pip
+	$(CLIENTS)/pip install -q -e . --group clients
+	tests/serving/clients/install_tools.sh .venv-clients
 	@touch $@

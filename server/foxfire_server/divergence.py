@@ -11,9 +11,8 @@ from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs, needed_nodes, place, publish
-from foxfire.host.manager import HostManager, Network
+from foxfire.host.manager import HostManager
 from foxfire_server.comparison import TOLERANCE, relative_error
-from foxfire_server.samples import sample_inputs
 
 # Where activations are rounded to 8 or 16 bits, a last-bit difference before that can move one by a whole step.
 COARSE_TOLERANCE = 0.1
@@ -95,16 +94,15 @@ def default_tolerance(function: Function) -> float:
     return TOLERANCE
 
 
-def verify(function: Function, network: Network, feed: Values | None = None) -> None:
-    """Raise unless `network` answers as the interpreter does. Outputs that are random are not compared."""
-    feed = sample_inputs(function.inputs) if feed is None else feed
+def verify(function: Function, feed: Values, got: Values) -> None:
+    """Raise unless `got` is what the interpreter answers to `feed`. Outputs that are random are not compared."""
     with HostManager(["interpreter"]) as host:
-        oracle = host.add(function, name=network.name)
+        oracle = host.add(function, name="verify")
         try:
             expected, again = oracle.run(feed), oracle.run(feed)
         except FoxfireError as refusal:
             raise refusal.within("cannot verify: the interpreter refuses the made-up inputs") from None
-    got, tolerance = network.run(feed), default_tolerance(function)
+    tolerance = default_tolerance(function)
     for name, value in expected.items():
         error = relative_error(got[name], value)
         if error > tolerance and relative_error(again[name], value) <= tolerance:

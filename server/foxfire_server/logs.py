@@ -14,7 +14,7 @@ def log(event: str, level: int = logging.INFO, *, exc_info: BaseException | None
     _LOGGER.log(level, "%s", event, exc_info=exc_info, extra={"fields": fields})
 
 
-class _Formatter(logging.Formatter):
+class Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -37,7 +37,7 @@ class _Formatter(logging.Formatter):
 def configure(level: str, style: str) -> None:
     """Send Foxfire's events, and the warnings of every library, to stderr as `json` or as `text` (logfmt)."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(style == "json"))
+    handler.setFormatter(Formatter(style == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("foxfire").setLevel(level.upper())

@@ -1,43 +1,41 @@
 """The server's settings. Each field is an option of `foxfire serve` and a FOXFIRE_* variable."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-
-def _option(default: object, help: str, **bounds: int) -> Any:
-    return field(default=default, metadata={"help": help, **bounds})
+from foxfire.observers.settings import option
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    host: str = _option("127.0.0.1", "Address to listen on.")
-    grpc_port: int = _option(8001, "gRPC port; 0 picks a free one.", max=65535)
-    http_port: int = _option(8000, "REST and metrics port; 0 picks a free one.", max=65535)
-    threads: int | None = _option(None, "Compute threads in all.  [default: the cores available]", min=1)
-    device: tuple[str, ...] = _option(("cpu",), "BACKEND[:key=value,...], such as cpu:memory=400MiB. Repeatable.")
+    host: str = option("127.0.0.1", "Address to listen on.")
+    grpc_port: int = option(8001, "gRPC port; 0 picks a free one.", max=65535)
+    http_port: int = option(8000, "REST and metrics port; 0 picks a free one.", max=65535)
+    threads: int | None = option(None, "Compute threads in all.  [default: the cores available]", min=1)
+    device: tuple[str, ...] = option(("cpu",), "BACKEND[:key=value,...], such as cpu:memory=400MiB. Repeatable.")
 
-    load_model: tuple[str, ...] = _option(("*",), "Load at start only the models that match this name or pattern.")
-    watch: float = _option(0.0, "Look for added, changed and removed models every so many seconds; 0 is off.")
-    verify: bool = _option(False, "Check each model against the interpreter before it turns ready.")
-    allow_uploads: bool = _option(False, "Accept model files in Open Inference load requests.")
-    allow_shared_memory: bool = _option(False, "Let clients on this machine pass tensors in shared memory.")
+    load_model: tuple[str, ...] = option(("*",), "Load at start only the models that match this name or pattern.")
+    watch: float = option(0.0, "Look for added, changed and removed models every so many seconds; 0 is off.")
+    verify: bool = option(False, "Check each model against the interpreter before it turns ready.")
+    allow_uploads: bool = option(False, "Accept model files in Open Inference load requests.")
+    allow_shared_memory: bool = option(False, "Let clients on this machine pass tensors in shared memory.")
 
-    tls_cert: Path | None = _option(None, "PEM certificate chain; switches both ports to TLS.")  # noqa: RUF009
-    tls_key: Path | None = _option(None, "PEM private key of the certificate.")  # noqa: RUF009
-    tls_client_ca: Path | None = _option(None, "PEM authorities that must have signed each client's certificate.")  # noqa: RUF009
-    infer_token: tuple[str, ...] = _option((), "Require a bearer token; this one may run inference. Repeatable.")
-    load_token: tuple[str, ...] = _option((), "A bearer token that may also load models. Repeatable.")
-    allow_open_loading: bool = _option(False, "Let whoever may run inference load models too, on any address.")
+    tls_cert: Path | None = option(None, "PEM certificate chain; switches both ports to TLS.")
+    tls_key: Path | None = option(None, "PEM private key of the certificate.")
+    tls_client_ca: Path | None = option(None, "PEM authorities that must have signed each client's certificate.")
+    infer_token: tuple[str, ...] = option((), "Require a bearer token; this one may run inference. Repeatable.")
+    load_token: tuple[str, ...] = option((), "A bearer token that may also load models. Repeatable.")
+    allow_open_loading: bool = option(False, "Let whoever may run inference load models too, on any address.")
 
-    max_requests: int = _option(512, "Requests and streams in progress at once.", min=1)
-    max_queue: int = _option(256, "Runs that wait for one model.")
-    max_streams: int = _option(64, "Open Inference streams open at once.")
-    max_message_bytes: int = _option(256 << 20, "One gRPC message or HTTP body, decompressed.", min=1, max=2**31 - 1)
-    max_json_bytes: int = _option(64 << 20, "The JSON part of an HTTP body.", min=1)
-    max_request_bytes: int = _option(1 << 30, "The bodies of all Open Inference requests in progress.", min=1)
-    drain_seconds: float = _option(0.0, "After SIGTERM, how long to report unready while still taking requests.")
-    grace_seconds: float = _option(30.0, "After that, how long accepted requests may take to finish.")
+    max_requests: int = option(512, "Requests and streams in progress at once.", min=1)
+    max_queue: int = option(256, "Runs that wait for one model.")
+    max_streams: int = option(64, "Open Inference streams open at once.")
+    max_message_bytes: int = option(256 << 20, "One gRPC message or HTTP body, decompressed.", min=1, max=2**31 - 1)
+    max_json_bytes: int = option(64 << 20, "The JSON part of an HTTP body.", min=1)
+    max_request_bytes: int = option(1 << 30, "The bodies of all Open Inference requests in progress.", min=1)
+    drain_seconds: float = option(0.0, "After SIGTERM, how long to report unready while still taking requests.")
+    grace_seconds: float = option(30.0, "After that, how long accepted requests may take to finish.")
 
-    log_level: Literal["debug", "info", "warning", "error"] = _option("info", "debug logs each refused request.")
-    log_format: Literal["text", "json"] = _option("text", "Of the lines on stderr.")
+    log_level: Literal["debug", "info", "warning", "error"] = option("info", "debug logs each refused request.")
+    log_format: Literal["text", "json"] = option("text", "Of the lines on stderr.")

@@ -7,6 +7,8 @@ from tests.serving import models
 from tests.serving.wire import Stub
 from tests.support.server import Server
 
+collect_ignore = ["clients"]  # They need an environment of their own: make test-clients.
+
 
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory):

@@ -1,5 +1,6 @@
 """Requests and responses as both protocols hand them over, and the way between their tensors and arrays."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -8,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from foxfire.dtypes import Array, Value, numpy_type
+from foxfire.dtypes import Array, Value, describe, numpy_type, type_code
 from foxfire.errors import FoxfireError, Status
 from foxfire_proto import codec
-from foxfire_server.repository.signature import CODES, Signature, Tensor, fits, reshape
+from foxfire_server.repository.signature import CODES, DATATYPES, Signature, Tensor, fits, reshape
 from foxfire_server.shared_memory import Region, Regions
 
 Parameters = Mapping[str, Any]
@@ -98,10 +99,19 @@ def _find(kind: str, name: str, tensors: Mapping[str, Tensor], so_far: Mapping[s
         raise FoxfireError(Status.UNIDENTIFIED_NAME, message)
     if name in so_far:
         raise FoxfireError(Status.INVALID_NAME, f"{kind} {name!r} is given twice")
-    if tensor.datatype is None:
-        message = f"{kind} {name!r} is {tensor.onnx_type}, which Open Inference cannot carry; use the ONNXIFI service"
-        raise FoxfireError(Status.UNSUPPORTED_DATATYPE, message)
+    if not tensor.travels:
+        raise _no_wire_form(f"{kind} {name!r} is {tensor.onnx_type}")
     return tensor
+
+
+def _no_wire_form(what: str) -> FoxfireError:
+    message = f"{what}, which Open Inference cannot carry; use the ONNXIFI service"
+    return FoxfireError(Status.UNSUPPORTED_DATATYPE, message)
+
+
+@functools.lru_cache
+def _datatype(dtype: np.dtype[Any]) -> str | None:
+    return DATATYPES.get(type_code(dtype))
 
 
 def read_inputs(inputs: Sequence[Input], signature: Signature, regions: Regions) -> dict[str, Array]:
@@ -166,7 +176,7 @@ def _sketch(element: object) -> str:
 
 def select_outputs(requested: Sequence[tuple[str, Parameters]], signature: Signature, regions: Regions) -> list[Wanted]:
     if not requested:
-        everything = [Wanted(tensor) for tensor in signature.outputs.values() if tensor.datatype is not None]
+        everything = [Wanted(tensor) for tensor in signature.outputs.values() if tensor.travels]
         if everything:
             return everything
         requested = [(name, {}) for name in signature.outputs]  # To say why none can travel.
@@ -176,8 +186,8 @@ def select_outputs(requested: Sequence[tuple[str, Parameters]], signature: Signa
         if parameters:
             try:
                 each.top, each.window = whole_number(parameters, "classification"), find_window(parameters, regions)
-                if each.top and (each.window or each.tensor.datatype == "BYTES"):
-                    raise FoxfireError(Status.INVALID_VALUE, "classification needs numbers, and no shared memory")
+                if each.top and each.window:
+                    raise FoxfireError(Status.INVALID_VALUE, "classification cannot go to shared memory")
             except FoxfireError as error:
                 raise error.within(f"output {name!r}") from None
     return list(wanted.values())
@@ -185,12 +195,13 @@ def select_outputs(requested: Sequence[tuple[str, Parameters]], signature: Signa
 
 def write_output(wanted: Wanted, value: Value, batched: bool) -> Output:
     tensor, parameters = wanted.tensor, dict[str, Any]()
-    array, datatype = value, tensor.datatype
+    array = value
     if tensor.classes is not None and isinstance(value, list):
         table = [[row[key] for key in tensor.classes] for row in value]
         array = np.array(table, np.float32).reshape(len(value), len(tensor.classes))
         parameters["labels"] = json.dumps(tensor.classes)
-    assert isinstance(array, np.ndarray) and datatype is not None
+    if not isinstance(array, np.ndarray) or (datatype := _datatype(array.dtype)) is None:
+        raise _no_wire_form(f"output {tensor.name!r} is a {describe(array)}")
     try:
         if tensor.model_shape is not None:
             array = reshape(array, tensor.model_shape, tensor.shape or ())
@@ -208,6 +219,8 @@ def write_output(wanted: Wanted, value: Value, batched: bool) -> Output:
 
 def _classify(scores: Array, top: int, labels: Sequence[str], batched: bool) -> Array:
     """The `top` largest of each row as "value:index" or "value:index:label". Ties go to the lower index, NaN last."""
+    if scores.dtype.kind == "O":
+        raise FoxfireError(Status.INVALID_VALUE, "classification needs numbers, not strings")
     rows = scores.reshape(len(scores), math.prod(scores.shape[1:])) if batched else scores.reshape(1, scores.size)
     if rows.dtype.kind in "iub":
         descending, spec = ~rows, "d"

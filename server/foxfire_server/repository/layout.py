@@ -1,5 +1,6 @@
 """Where models lie on disk: single files, folders of files, and Triton's layout."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -39,10 +40,14 @@ def discover(roots: Iterable[Root]) -> dict[str, list[Path]]:
         else:
             paths = []
         for path in paths:
-            claims = found.setdefault(root.name or (path.name if path.is_dir() else path.stem), [])
+            claims = found.setdefault(root.name or _name(path), [])
             if path not in claims:
                 claims.append(path)
     return found
+
+
+def _name(path: Path) -> str:
+    return os.path.basename(os.path.abspath(path)) if path.is_dir() else path.stem  # A root may be "." or "..".
 
 
 def _has_versions(folder: Path) -> bool:

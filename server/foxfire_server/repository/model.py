@@ -1,7 +1,7 @@
 """One version of a model, from its file to a network that is compiled and warm."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from foxfire.graph.loader import load
 from foxfire.host.manager import Batching, HostManager, Network
 from foxfire_proto import codec
 from foxfire_proto.open_inference import messages
+from foxfire_server import divergence
 from foxfire_server.logs import log
 from foxfire_server.repository import signature as signatures
 from foxfire_server.repository.config import Config
@@ -91,27 +92,31 @@ def _reported_config(recipe: Recipe, signature: Signature, batchable: bool) -> C
 
 
 def _warm_up(recipe: Recipe, signature: Signature, function: Function, network: Network, verify: bool) -> None:
+    def run_alone(inputs: Mapping[str, Value], timeout: float | None = None) -> dict[str, Value]:
+        run = network.prepare(inputs, timeout=timeout)
+        run.batch_key = None  # No other request can come yet, so it must not wait for a batch.
+        return run.execute()
+
     feed: dict[str, Value] | None = None
     for sample in recipe.config.model_warmup:
         try:
             feed = {name: _warm_up_input(recipe, signature, sample, name) for name in sample.inputs}
             for _ in range(min(sample.count or 1, _MAX_WARM_UP_RUNS)):
-                network.run(feed)
+                run_alone(feed)
         except FoxfireError as error:
             raise error.within(f"model_warmup {sample.name!r}") from None
     if feed is None:
         try:
             feed = sample_inputs(function.inputs, _fixed_shapes(signature))
-            network.run(feed, timeout=WARM_UP_SECONDS)
+            run_alone(feed, timeout=WARM_UP_SECONDS)
         except FoxfireError as error:
             # The inputs were a guess, so this says nothing against the model.
             if verify:
                 raise error.within("--verify needs a model_warmup in config.pbtxt; made-up inputs failed") from None
             log("warm-up skipped", logging.WARNING, model=recipe.name, reason=error.message)
-    if verify:
-        from foxfire_server import divergence
-
-        divergence.verify(function, network, feed)
+    if verify and feed is not None:
+        divergence.verify(function, feed, run_alone(feed))
+        log("verified", model=recipe.name, version=recipe.version)
 
 
 def _fixed_shapes(signature: Signature) -> dict[str, tuple[int, ...]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from foxfire.dtypes import Array, ValueSpec
+from foxfire.dtypes import Array, ValueSpec, ValueType
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire_proto.open_inference import messages
@@ -40,6 +40,11 @@ class Tensor:
     model_shape: Shape | None = None
     labels: tuple[str, ...] = ()
     classes: tuple[int | str, ...] | None = None
+
+    @property
+    def travels(self) -> bool:
+        """An output that declares no type is given the benefit of the doubt."""
+        return self.datatype is not None or self.onnx_type == str(ValueType())
 
 
 @dataclass(frozen=True)
