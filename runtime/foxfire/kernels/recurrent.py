@@ -17,6 +17,8 @@ from foxfire.kernels.registry import kernel
 Activation: TypeAlias = Callable[[Array], Array]
 # From the input's share of the gates and the states of one step to the states of the next.
 Cell: TypeAlias = Callable[..., tuple[Array, ...]]
+# Rows times one direction's W or, if the flag is set, its R.
+Product: TypeAlias = Callable[[Array, int, bool], Array]
 
 # Each function, and the parameters that it takes from the lists of alphas and betas.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
@@ -44,7 +46,12 @@ def activation_functions(names: Sequence[str], alphas: Sequence[float], betas: S
     return functions
 
 
+def _float_product(w: Array, r: Array) -> Product:
+    return lambda rows, side, recurrent: rows @ r[side].T if recurrent else matmul(rows, w[side].T)
+
+
 def _recur(
+    product: Product,
     make_cell: Callable[..., Cell],
     gates: int,
     default_activations: list[str],
@@ -88,7 +95,7 @@ def _recur(
         input_bias, recurrent_bias = np.split(bias[side], 2)
         cell = make_cell(side, r[side].T, recurrent_bias, bound, *functions[side * count : (side + 1) * count])
         order = range(int(lengths.max(initial=0)))[:: -1 if side or direction == "reverse" else 1]
-        _scan(cell, matmul(x, w[side].T) + input_bias, order, lengths, y[:, side], [each[side] for each in finals])
+        _scan(cell, product(x, side, False) + input_bias, order, lengths, y[:, side], [each[side] for each in finals])
     if layout:
         return y.transpose(2, 0, 1, 3), *(each.swapaxes(0, 1) for each in finals)
     return y, *finals
@@ -120,7 +127,7 @@ def rnn(
     def make_cell(side: int, r: Array, bias: Array, clip: Activation, f: Activation) -> Cell:
         return lambda projected, h: (f(clip(projected + h @ r + bias)),)
 
-    return _recur(make_cell, 1, ["Tanh"], (x, w, r, bias, lengths), [initial_h], **attributes)
+    return _recur(_float_product(w, r), make_cell, 1, ["Tanh"], (x, w, r, bias, lengths), [initial_h], **attributes)
 
 
 @kernel("GRU")
@@ -151,12 +158,19 @@ def gru(
 
         return cell
 
-    return _recur(make_cell, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [initial_h], **attributes)
+    return _recur(
+        _float_product(w, r), make_cell, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [initial_h], **attributes
+    )
 
 
 @kernel("LSTM")
 @in_float32
-def lstm(
+def lstm(x: Array, w: Array, r: Array, *inputs: Any, **attributes: Any) -> tuple[Array, ...]:
+    return lstm_over(_float_product(w, r), x, w, r, *inputs, **attributes)
+
+
+def lstm_over(
+    product: Product,
     x: Array,
     w: Array,
     r: Array,
@@ -180,7 +194,7 @@ def lstm(
             return f(clip(sums[:, columns] if peepholes is None else sums[:, columns] + peepholes[side, columns] * c))
 
         def cell(projected: Array, h: Array, c: Array) -> tuple[Array, Array]:
-            sums = projected + h @ r + bias  # In the order input, output, forget, cell.
+            sums = projected + product(h, side, True) + bias  # In the order input, output, forget, cell.
             admitted = gate(sums, 0, c)
             c = (1 - admitted if input_forget else gate(sums, 2, c)) * c + admitted * g(clip(sums[:, 3 * size :]))
             return gate(sums, 1, c) * squash(c), c
@@ -188,4 +202,4 @@ def lstm(
         return cell
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
-    return _recur(make_cell, 4, defaults, (x, w, r, bias, lengths), [initial_h, initial_c], **attributes)
+    return _recur(product, make_cell, 4, defaults, (x, w, r, bias, lengths), [initial_h, initial_c], **attributes)

@@ -137,8 +137,7 @@ def tf_idf_vectorizer(
     factors = full([int(columns.max(initial=-1)) + 1], 1, np.dtype(np.float32))
     if len(weights) and mode != "TF":
         check_parallel(weights=weights, ngram_indexes=ngram_indexes)
-        # The text ties a weight to its n-gram's place in the pool, but skl2onnx and ONNX Runtime to its column.
-        factors[: len(weights)] = weights[: len(factors)]
+        factors[columns] = weights
 
     def vectorize(x: Array) -> Array:
         check_rank("X", x, 1, 2)

@@ -9,7 +9,7 @@ import numpy as np
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.kernels.checks import check_parallel
-from foxfire.kernels.common import check_choice, full, mismatch
+from foxfire.kernels.common import check_choice, full
 from foxfire.kernels.ragged import joined_ranges, run_starts
 
 # In the order of TreeEnsemble's numbers for them.
@@ -72,7 +72,7 @@ class Forest:
     def scores(self, rows: Array) -> Array:
         """The aggregate [row, target] of the votes, in float64. A target without votes gets 0."""
         if rows.shape[1] < self.width:
-            raise mismatch(f"the trees read {self.width} features, but X has {rows.shape[1]}")
+            raise FoxfireError(Status.INVALID_SHAPE, f"the trees read {self.width} features, got {rows.shape[1]}")
         y = full((len(rows), self.targets), 0, np.dtype(np.float64))
         counts, trees = np.diff(self.vote_starts), len(self.roots)
         at_once = max(1, _VOTES_AT_ONCE // max(1, trees * int(counts.max(initial=0))))
