@@ -55,14 +55,11 @@ class Channel:
     def __init__(self, api: Any, address: str, token: str | None, tls: bool, pems: tuple[Pem, Pem, Pem]) -> None:
         if address.startswith(("http://", "https://", "grpc://")):
             raise FoxfireError(Status.INVALID_VALUE, f"an address is HOST:PORT, with no scheme; got {address!r}")
-        token = token and token.strip()
-        if token and not (token.isascii() and token.isprintable()):
-            raise FoxfireError(Status.INVALID_VALUE, "a token must be printable ASCII")
+        self._metadata = _header("authorization", token and f"Bearer {token.strip()}")
         roots, certificate, key = map(_read_pem, pems)
         if (certificate is None) != (key is None):
             raise FoxfireError(Status.INVALID_VALUE, "a client certificate and its private key go together")
         self._address = address
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.closed = False
         if tls or roots or certificate:
             self.grpc = api.secure_channel(address, grpc.ssl_channel_credentials(roots, key, certificate), _OPTIONS)
@@ -74,7 +71,7 @@ class Channel:
         """The response, or under asyncio an awaitable of it."""
         if self.closed:
             raise FoxfireError(Status.INVALID_STATE, "the client has been closed")
-        metadata = (*self._metadata, ("traceparent", call.traceparent)) if call.traceparent else self._metadata
+        metadata = (*self._metadata, *_header("traceparent", call.traceparent))
         return getattr(self._stub, call.method)(request, timeout=call.timeout, metadata=metadata)
 
     def error_of(self, failure: Any) -> Exception:
@@ -86,6 +83,12 @@ class Channel:
                 return FoxfireError(read_status(int(value)), details)
         status, cause = _TRANSPORT_FAULTS.get(failure.code(), (Status.INTERNAL_ERROR, "the call to {} failed"))
         return FoxfireError(status, f"{cause.format(self._address)}: {details}")
+
+
+def _header(name: str, value: str | None) -> tuple[tuple[str, str], ...]:
+    if value and not (value.isascii() and value.isprintable()):
+        raise FoxfireError(Status.INVALID_VALUE, f"the {name} header must be printable ASCII")
+    return ((name, value),) if value else ()
 
 
 def _read_pem(source: Pem) -> bytes | None:

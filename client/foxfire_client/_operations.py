@@ -117,7 +117,7 @@ class BaseGraph(Generic[EventT]):
         request = pb.RunRequest(**self._target)
         _requests.write_io(request, self.inputs, inputs, outputs)
         _requests.write_options(request.options, priority, timeout, False)
-        response = yield Call("Run", request, _requests.deadline(timeout), _requests.checked_traceparent(traceparent))
+        response = yield Call("Run", request, _requests.deadline(timeout), traceparent)
         return messages.read_result(response).outputs
 
     def _set_io_and_run(
@@ -134,7 +134,7 @@ class BaseGraph(Generic[EventT]):
         request = pb.RunRequest(**self._target)
         _requests.write_io(request, self.inputs, inputs, outputs)
         _requests.write_options(request.options, priority, timeout, trace)
-        call = Call("SetIOAndRun", request, _requests.deadline(timeout), _requests.checked_traceparent(traceparent))
+        call = Call("SetIOAndRun", request, _requests.deadline(timeout), traceparent)
         return (yield from self._client._event(call, self))
 
     def _set_io(self, inputs: Inputs, outputs: Outputs = None) -> Steps[None]:
@@ -144,12 +144,18 @@ class BaseGraph(Generic[EventT]):
         yield Call("SetGraphIO", request)
 
     def _run_graph(
-        self, fence: EventT | None = None, *, priority: int = 0, timeout: float | None = None, trace: bool | int = False
+        self,
+        fence: EventT | None = None,
+        *,
+        priority: int = 0,
+        timeout: float | None = None,
+        trace: bool | int = False,
+        traceparent: str = "",
     ) -> Steps[EventT]:
         """Return the event of a run on the binding of `set_io`, which starts when `fence` fires."""
         request = pb.RunGraphRequest(graph=self._handle(), input_fence=fence._as_fence() if fence else "")
         _requests.write_options(request.options, priority, timeout, trace)
-        return (yield from self._client._event(Call("RunGraph", request), self))
+        return (yield from self._client._event(Call("RunGraph", request, traceparent=traceparent), self))
 
     def _release(self) -> Steps[None]:
         """Wait for the graph's runs and free it. A served model stays as it is."""

@@ -1,7 +1,6 @@
 """Builds the requests of runs from what a caller passes."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,6 @@ from foxfire.tracing import trace_level
 from foxfire_proto import messages
 
 _MAX_MILLISECONDS = 2**32 - 1
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]*)?")
 
 
 def write_io(request: Any, specs: Sequence[ValueSpec], inputs: Inputs, outputs: Outputs) -> None:
@@ -67,9 +65,3 @@ def milliseconds(seconds: float | None) -> int:
 def deadline(seconds: float | None) -> float | None:
     """A call's own limit. It is a little later than the server's, whose message says more."""
     return None if seconds is None else milliseconds(seconds) / 1000 + 1
-
-
-def checked_traceparent(header: str) -> str:
-    if header and not _TRACEPARENT.fullmatch(header):
-        raise FoxfireError(Status.INVALID_VALUE, f"expected a W3C traceparent, 00-TRACE-SPAN-FLAGS; got {header!r:.80}")
-    return header

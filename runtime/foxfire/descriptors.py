@@ -66,6 +66,10 @@ class Descriptor:
     partial: bool = field(default=False, kw_only=True)
     offline: bool = field(default=False, kw_only=True)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise FoxfireError(Status.INVALID_NAME, f"a name must be a string, got {self.name!r:.80}")
+
 
 @dataclass(frozen=True)
 class Result:

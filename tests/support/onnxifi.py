@@ -28,7 +28,7 @@ def difference():
 
 def lookup():
     """It fails at run time if an index is out of range."""
-    text = "lookup (int64[N] index) => (float[N] y) { [pick] y = Gather(table, index) }"
+    text = "lookup (int64[N] index) => (float[N] y) { [first] i = Abs(index) [pick] y = Gather(table, i) }"
     return parse_model(text, table=np.float32([10, 20, 30]))
 
 
