@@ -8,7 +8,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 # ONNX Runtime, the oracle of the tests, would otherwise report its use to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-slow test-models test-clients soak bench-serving lint format models bench image clean
+.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format models bench image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -27,6 +27,9 @@ test-models: models ## The tests on large models
 
 test-clients: .venv-clients/installed ## tritonclient, KServe's client, grpcurl and perf_analyzer against the server
 	$(CLIENTS)/python -m pytest -q $(PYTEST_FLAGS) tests/serving/clients
+
+test-partitions: .venv/installed-test ## All 225 random graphs, cut over cpu devices too
+	ALL_GRAPHS=1 $(BIN)/python -m pytest -q -m '' tests/host/test_random_graphs.py
 
 soak: .venv/installed-test ## 100,000 mixed requests with reloads
 	SOAK_REQUESTS=100000 $(BIN)/python -m pytest -qs -m slow --timeout 7200 tests/serving/test_soak.py

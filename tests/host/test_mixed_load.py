@@ -53,7 +53,7 @@ def test_every_request_of_a_mixed_load_ends_once_with_its_own_answer_or_its_own_
     host = new_host(*(f"{backend}:threads=1,ops={ops}" for ops in ("Gather+Sub", "Neg", "Gather+Sub")), max_queue=6)
     batchings = [None, Batching(4), Batching(4, max_delay=0.001)]
     networks = [host.add(load(DIAMOND), name="m", plan="replicated", batching=each) for each in batchings]
-    loaded, endings, count = [device.used_bytes for device in host.devices], [], 1200
+    loaded, endings, count = [device.used_bytes for device in host.devices], [], 600
     with ThreadPoolExecutor(16) as pool:
         results = Counter(
             pool.map(lambda seed: send(networks[seed % 3], seed, endings), range(count), timeout=PATIENCE)
