@@ -90,7 +90,7 @@ def _aligned(labels: Labels, rank: int) -> Labels:
 @_rule(f"{UNARY} CastLike Clip Dropout")
 @_rule("Binarizer LabelEncoder CategoryMapper", "ai.onnx.ml")
 @_rule("ReplaceNaN Modulo RescaleQuantized Quantize Dequantize", "ai.foxfire")
-@_rule("Gelu QuickGelu QLinearSigmoid QLinearLeakyRelu", "com.microsoft")
+@_rule("Gelu QuickGelu QLinearSigmoid QLinearLeakyRelu MurmurHash3", "com.microsoft")
 def _unary(view: _View) -> Flow:
     return view.shared(range(view.rank))
 
@@ -235,7 +235,7 @@ def _einsum(view: _View) -> Flow:
 
 @_rule("Conv ConvInteger QLinearConv ConvTranspose InstanceNormalization GroupNormalization LRN DepthToSpace")
 @_rule("AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool SpaceToDepth STFT Col2Im")
-@_rule("QLinearGlobalAveragePool QLinearAveragePool", "com.microsoft")
+@_rule("QLinearGlobalAveragePool QLinearAveragePool QLinearConv NhwcMaxPool", "com.microsoft")
 @_rule("FullyConnected RowwiseQuantizedFullyConnected AdaptiveAvgPool BatchedAdd BatchBoxCox BatchOneHot", "ai.foxfire")
 def _images(view: _View) -> Flow:
     return view.shared([0]) if view.flag("axis", 1) == 1 else _OPAQUE
@@ -291,6 +291,27 @@ def _along_last(view: _View) -> Flow:
 def _skip_layer_norm(view: _View) -> Flow:
     labels = view.all_but([view.rank - 1])
     return Flow([labels, _aligned(labels, view.ranks[1])], [labels] * 4)
+
+
+@_rule("EmbedLayerNormalization", "com.microsoft")
+def _embed_layer_norm(view: _View) -> Flow:
+    return Flow([[0], [0], *[()] * 5, [0], [0] * (view.ranks[8:] == [2])], [[0]] * 3)
+
+
+@_rule("Attention MultiHeadAttention", "com.microsoft")
+def _padded_attention(view: _View) -> Flow:
+    mask_at = 3 if view.node.op_type == "Attention" else 4
+    if view.ranks[mask_at : mask_at + 1] == [1] and view.dims[mask_at] != view.result[:1]:  # Ends, and then starts.
+        return _OPAQUE
+    bias = [0] * (view.ranks[5:6] == [4])
+    if view.node.op_type == "Attention":
+        return Flow([[0], (), (), [0], [None, 0], bias], [[0], [None, 0]])
+    return Flow([[0], [0], [0], (), [0], bias, [0], [0]], [[0]] * 4)
+
+
+@_rule("CDist", "com.microsoft")
+def _distances(view: _View) -> Flow:
+    return Flow([[0], [1]], [[0, 1]])
 
 
 @_rule("QLinearAdd QLinearMul", "com.microsoft")

@@ -4,6 +4,7 @@ An `Expr` is a polynomial with integer coefficients whose variables are atoms: s
 and the operations that a polynomial cannot express. `==` means proved equal, so `!=` only means not proved.
 """
 
+import functools
 import itertools
 import math
 import threading
@@ -224,12 +225,13 @@ def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(rest, start=constant)  # type: ignore[arg-type]
 
 
-def _extreme(kind: str, dims: Sequence[Dim]) -> Dim:
+@functools.lru_cache(4096)  # The layers of a model ask the same again and again.
+def _extreme(kind: str, dims: tuple[Dim, ...]) -> Dim:
     choose, sign = (min, -1) if kind == "min" else (max, 1)
     kept: list[Dim] = []
     for dim in dict.fromkeys(each for given in dims for each in operands_of(given, kind)):
         if len(kept) > 8:  # Comparing every pair would be quadratic.
-            return _extreme_atom(kind, choose, tuple(dims))
+            return _extreme_atom(kind, choose, dims)
         if not any(is_nonnegative(sign * (other - dim)) for other in kept):
             kept = [other for other in kept if not is_nonnegative(sign * (dim - other))] + [dim]
     return kept[0] if len(kept) == 1 else _extreme_atom(kind, choose, tuple(kept))

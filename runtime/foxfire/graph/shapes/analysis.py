@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function
-from foxfire.graph.shapes import elementwise, extensions, indexing, layout, ml, numeric, series, windows  # noqa: F401
+from foxfire.graph.shapes import elementwise, extensions, indexing, layout, microsoft, ml, numeric, series, windows  # noqa: F401
 from foxfire.graph.shapes.element_types import element_type
 from foxfire.graph.shapes.facts import INTEGER_RANGES, Info, Shape, Shapes
 from foxfire.graph.shapes.site import OVERFLOW, RULES, Equalities, Site, UnknownError, replaced
