@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from foxfire.backends import interpreter
-from foxfire.backends.cpu.lowering.driver import lower
+from foxfire.backends.cpu.lowering.driver import choose_recipes, lower
 from foxfire.backends.cpu.lowering.site import RULES
 from foxfire.backends.cpu.machine.pool import shared_pool
 from foxfire.backends.cpu.machine.target import Target, host_target
@@ -12,6 +12,7 @@ from foxfire.backends.cpu.program.resources import Resources, weight_bytes
 from foxfire.backends.cpu.program.runner import CompiledFunction
 from foxfire.backends.protocol import Assessment, Executable, Verdict
 from foxfire.graph.function import Function, origins
+from foxfire.limits import SMALL_TENSOR_ELEMENTS
 from foxfire.report import Support
 
 __all__ = ["create", "native_operators"]
@@ -29,7 +30,12 @@ class CpuBackend:
         self._target, self._threads, self._pool, self._cores = target, threads, pool, cores
 
     def assess(self, function: Function) -> Assessment:
-        lowered = lower(function, self._target, self._threads)
+        lowering = choose_recipes(function, self._target, threads=1)
+        tensors = [value.const_value for value in function.graph.initializers.values() if value.const_value is not None]
+        if not lowering.reasons and all(tensor.size <= SMALL_TENSOR_ELEMENTS for tensor in tensors):
+            # The steps would tell nothing more, and ONNXIFI clients ask about one node at a time.
+            return Assessment(dict.fromkeys(function.graph, Verdict(Support.NATIVE)), sum(t.nbytes for t in tensors))
+        lowered = lowering.run()
         emulated = [item for item in lowered.items if isinstance(item, Emulation)]
         reasons = {name: item.reason for item in emulated for name in origins(item.node)}
         verdicts = {}

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from foxfire.backends.cpu.machine.builder import Val
 
 _EXP = (1.0, 1.0, 0.499999934, 0.166665206, 0.0416683879, 0.00836871561, 0.00138146016)
-_ERF = (
-    (1.12837915, 0.190406964, 0.0527487935, 0.00376563951, 0.000284883443, 2.0500862e-06),
-    (1.0, 0.502076519, 0.114109321, 0.0149692616, 0.00116254137, 3.80917413e-05),
-)
+# erf(x) / x in x^2, up to 1; and the eighth root of 1 - erf(x) in x - 1, from there to 4.
+_ERF_NEAR = (1.12837912, -0.376123262, 0.112801798, -0.0267113026, 0.00491754026, -0.000563137291)
+_ERF_FAR = (0.793580198, -0.261780158, -0.0404402331, 0.018624333, 0.00283461302, -0.00157830919, 0.00015199692)
 _TANH = (
     (1.0, 0.13381027, 0.00349558968, 2.06091063e-05, 1.33546915e-08),
     (1.0, 0.467143426, 0.0258769882, 0.00032856373, 7.77657128e-07),
@@ -72,16 +71,17 @@ def log(x: Val) -> Val:
     return k.select((x > 0) & (x < math.inf), finite, special)
 
 
-def _odd_saturating(x: Val, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Val:
-    """x P(x^2) / Q(x^2), and exactly -1 or 1 from `limit` on."""
-    square = x * x
-    ratio = x * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
-    return x.k.min(1.0, x.k.max(-1.0, x.k.select(square > limit * limit, x, ratio)))
-
-
 def erf(x: Val) -> Val:
-    return _odd_saturating(x, 3.92, _ERF)
+    k, size = x.k, x.k.intrinsic("fabs", x)
+    root = _polynomial(k.min(4.0, size) - 1, _ERF_FAR)
+    root *= root
+    root *= root
+    far = k.intrinsic("copysign", k.fma(-root, root, 1.0), x)
+    return k.select(size > 1, far, x * _polynomial(x * x, _ERF_NEAR))
 
 
 def tanh(x: Val) -> Val:
-    return _odd_saturating(x, 9.0, _TANH)
+    """x P(x^2) / Q(x^2), and exactly -1 or 1 from 9 on."""
+    square = x * x
+    ratio = x * _polynomial(square, _TANH[0]) / _polynomial(square, _TANH[1])
+    return x.k.min(1.0, x.k.max(-1.0, x.k.select(square > 81, x, ratio)))

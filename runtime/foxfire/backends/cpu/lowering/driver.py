@@ -51,15 +51,20 @@ class _Model:
             self.sources[value].append((symbol, axis))
 
 
+def choose_recipes(function: Function, target: Target, threads: int) -> "Lowering":
+    """The quick half of lowering, after which `reasons` names each node that has no native kernel."""
+    return Lowering(function.graph, _Model(function, target, threads))
+
+
 def lower(function: Function, target: Target, threads: int) -> LoweredGraph:
-    return _Lowering(function.graph, _Model(function, target, threads)).run()
+    return choose_recipes(function, target, threads).run()
 
 
 def _label(nodes: Iterable[ir.Node]) -> Label:
     return Label(tuple((name, node.op_type) for node in nodes for name in origins(node)))
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, graph: ir.Graph, model: _Model) -> None:
         self.graph, self.model, self.shapes = graph, model, model.shapes
         self.lowered = LoweredGraph()
@@ -71,14 +76,14 @@ class _Lowering:
         self.readers: dict[ir.Value, list[tuple[ir.Node | None, bool]]] = defaultdict(list)
         self.outputs = set(graph.outputs)
         self.placement = Placement(self.values, self.sites, self.recipes, self.readers, self.shapes)
+        for node in graph:
+            self._choose(node)
 
     def run(self) -> LoweredGraph:
         lowered, values = self.lowered, self.values
         lowered.readings = self._readings(self.graph.inputs, [values.new_slot(each) for each in self.graph.inputs])
         for value in captures(self.graph):
             values.new_slot(value) if value.const_value is None else values.unnamed_slot()
-        for node in self.graph:
-            self._choose(node)
         for value in self.outputs:
             self.readers[value].append((None, False))
         groups = fuse(self.sites, self.recipes, self.readers)
@@ -161,7 +166,7 @@ class _Lowering:
         for value in reads(node)[len(taken) :]:
             taken.append(self.values.slot(value) if value.const_value is None else self.values.unnamed_slot())
         given = [self.values.new_slot(value) for value in node.outputs]
-        bodies = {graph: _Lowering(graph, self.model).run() for graph in subgraphs(node).values()}
+        bodies = {graph: Lowering(graph, self.model).run() for graph in subgraphs(node).values()}
         readings = self._readings(node.outputs, given)
         label, reason = self.emitter.label, self.reasons[node]
         self.lowered.items.append(Emulation(number, label, node, reason, taken, given, readings, bodies))

@@ -56,6 +56,13 @@ class Planner:
         self._derived = [each for each in others if isinstance(each, Derived)]
         self.unplaced = [each for each in others if type(each) in (Buffer, Imported)]
 
+        self._table = self._gather(self._words(steps, resources))
+        self._place_sizes = self._gather(buffer.size for place in places for buffer in place)
+        self._place_starts = np.array([0, *itertools.accumulate(map(len, places))][:-1], np.intp)
+        self._scratch = self._gather([0, *(step.scratch for step in steps)])
+        # Only these must fit in a word. A guard against overflow compares with larger numbers.
+        self._word_count = len(self._positions)
+
         self._guards: dict[tuple[int, str], tuple[str, Guard]] = {}
         self._results: dict[tuple[tuple[int, ...], int], str] = {}
         for check in checks:
@@ -63,10 +70,6 @@ class Planner:
                 self._guards.setdefault((self._position(guard.dim), guard.kind), (check.place, guard))
             for shape, itemsize in check.results:
                 self._results.setdefault((tuple(map(self._position, shape)), itemsize), check.place)
-        self._table = self._gather(self._words(steps, resources))
-        self._place_sizes = self._gather(buffer.size for place in places for buffer in place)
-        self._place_starts = np.array([0, *itertools.accumulate(map(len, places))][:-1], np.intp)
-        self._scratch = self._gather([0, *(step.scratch for step in steps)])
         self._gather(itertools.chain(wanted, (each.size for each in others), *(each.dims for each in self._derived)))
         self._gather(dim for _, guard in self._guards.values() for dim in guard.dims)
         self.symbols = list(symbols_of(*self._positions))
@@ -101,7 +104,7 @@ class Planner:
         sizes = self._evaluate(symbol_values)
         self._check(sizes)
         try:
-            numbers = np.array(sizes, np.int64)
+            numbers = np.array(sizes[: self._word_count], np.int64)
         except OverflowError:
             raise FoxfireError(Status.UNSUPPORTED_SHAPE, "a size or stride does not fit in 64 bits") from None
         table, addresses = numbers[self._table], self._addresses.copy()

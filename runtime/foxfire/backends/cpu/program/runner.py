@@ -57,14 +57,16 @@ class _EmulatedNode:
     def run(self, state: RunState) -> None:
         state.context.raise_if_cancelled()
         start_ns = time.monotonic_ns()
-        results = self._node([state.slots[slot] for slot in self.reads], state.context)
+        try:
+            results = self._node([state.slots[slot] for slot in self.reads], state.context)
+        finally:
+            if trace := state.trace:
+                trace.add(self._name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), self._span_args)
         for slot, result in zip(self.writes, results, strict=True):
             state.slots[slot] = result
             state.held += value_bytes(result)
         state.context.claim_memory(state.held)
         _read_sizes(self._readings, state)
-        if trace := state.trace:
-            trace.add(self._name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), self._span_args)
 
 
 class _Stage(NamedTuple):

@@ -1,0 +1,123 @@
+"""Convolutions and pools against the interpreter."""
+
+import numpy as np
+import pytest
+
+from tests.support.cpu import Compiled, codes, normal, spoiled
+from tests.support.graphs import node_model, parse_model
+
+# The weights' shape, and the attributes.
+CONVOLUTIONS = {
+    "few channels": ((17, 3, 5, 5), {"strides": [2, 2], "pads": [2, 1, 0, 3]}),
+    "pointwise": ((70, 19, 1, 1), {"strides": [2, 1]}),
+    "dilated": ((9, 17, 3, 2), {"dilations": [2, 3], "pads": [2, 2, 2, 2]}),
+    "grouped": ((9, 17, 2, 3), {"group": 3, "auto_pad": "SAME_LOWER", "strides": [2, 2]}),
+    "depthwise": ((19, 1, 3, 3), {"group": 19, "pads": [1, 1, 1, 1], "strides": [1, 2]}),
+    "depthwise with a multiplier": ((6, 1, 3), {"group": 3}),
+    "long": ((5, 20, 41), {"pads": [20, 20]}),
+    "volume": ((5, 16, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 0]}),
+}
+WINOGRAD = {
+    "large tiles": ((70, 32, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "small tiles": ((33, 512, 3, 3), {"pads": [0, 2, 1, 0]}),
+    "three taps": ((40, 48, 3), {"pads": [1, 1]}),
+    "five taps": ((130, 32, 5), {}),
+}
+
+
+def compile_window(target, op_type, channels, rank, weights, attributes, dtype=np.float32, constant=True):
+    """With fixed channels, and any batch and image size."""
+    x = np.zeros((1, channels, *[9] * rank), dtype)
+    model, feed = node_model(op_type, [x, *weights], attributes, constants=range(1, 9) if constant else ())
+    for axis, dim in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
+        if axis != 1:
+            dim.dim_param = f"d{axis}"
+    return Compiled(model, target), feed
+
+
+def images(rng, channels, rank):
+    sizes = [(1, 5, 5, 5), (2, 7, 13, 6), (0, 6, 6, 6), (1, 41 if rank > 1 else 700, 23, 5)]
+    return [normal(rng, batch, channels, *rest[:rank]) for batch, *rest in sizes]
+
+
+@pytest.mark.parametrize(("shape", "attributes"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
+@pytest.mark.parametrize("constant", [True, False], ids=["packed", "computed"])
+def test_convolution(target, rng, shape, attributes, constant):
+    channels, rank = shape[1] * attributes.get("group", 1), len(shape) - 2
+    weights = [normal(rng, *shape), normal(rng, shape[0])]
+    compiled, feed = compile_window(target, "Conv", channels, rank, weights, attributes, constant=constant)
+    for x in images(rng, channels, rank):
+        compiled.check(feed | {"in0": spoiled(rng, x)})
+
+
+@pytest.mark.parametrize(("shape", "attributes"), WINOGRAD.values(), ids=WINOGRAD)
+def test_winograd(target, rng, shape, attributes):
+    channels, rank, weights = shape[1], len(shape) - 2, normal(rng, *shape)
+    compiled, _ = compile_window(target, "Conv", channels, rank, [weights, normal(rng, shape[0])], attributes)
+    assert compiled.assessment.weight_bytes > 1.15 * weights.nbytes
+    for x in images(rng, channels, rank):
+        compiled.check({"in0": x}, tolerance=3e-5)
+    clean = images(rng, channels, rank)[1]
+    feed = {"in0": np.stack([spoiled(rng, clean[0]), clean[1]])}
+    (got,), (expected,) = compiled.run(feed), compiled.expected(feed)
+    assert not np.isfinite(got[~np.isfinite(expected)]).any()
+    np.testing.assert_array_equal(got[1], compiled.run({"in0": clean[1:]})[0][0])
+
+
+@pytest.mark.parametrize(("shape", "attributes"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
+def test_integer_convolution_is_exact(target, rng, shape, attributes):
+    channels, rank, (left, right) = (
+        shape[1] * attributes.get("group", 1),
+        len(shape) - 2,
+        rng.choice(["int8", "uint8"], 2).tolist(),
+    )
+    w, zeros = codes(rng, right, *shape), (codes(rng, left), codes(rng, right, shape[0]))
+    scales = np.float32(0.02), rng.random(shape[0], np.float32), np.float32(w[0].size)
+    bias = codes(rng, np.int16, shape[0]).astype(np.int32)
+    quantized = [scales[0], zeros[0], w, scales[1], zeros[1], scales[2], codes(rng, left), bias]
+    for op_type, weights in (("ConvInteger", [w, *zeros]), ("QLinearConv", quantized)):
+        compiled, _ = compile_window(target, op_type, channels, rank, weights, attributes, left)
+        for x in images(rng, channels, rank):
+            compiled.check({"in0": codes(rng, left, *x.shape)})
+
+
+def test_convolutions_between_quantizers(target, rng):
+    text = """g (float[N,5,H,W] x) => (float[N,18,H,W] y, float[N,18,H,W] v) {
+        q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) w = DequantizeLinear<axis=0>(c, t)
+        y = Conv<pads=[1,1,1,1]>(a, w, t) v = Conv<pads=[1,1,1,1]>(x, w) }"""
+    weights = {"s": np.float32(0.03), "z": np.uint8(120), "c": codes(rng, np.int8, 18, 5, 3, 3), "t": normal(rng, 18)}
+    compiled = Compiled(parse_model(text, **weights), target)
+    for x in images(rng, 5, 2):
+        compiled.check({"x": x})
+
+
+TRANSPOSED = {
+    "upsampling": ((17, 19, 8), {"strides": [4], "pads": [2, 2]}),
+    "grouped": ((6, 5, 3, 2), {"group": 2, "strides": [2, 3], "dilations": [2, 1], "output_padding": [1, 2]}),
+    "same": ((3, 1, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+}
+
+
+@pytest.mark.parametrize(("shape", "attributes"), TRANSPOSED.values(), ids=TRANSPOSED)
+def test_transposed_convolution(target, rng, shape, attributes):
+    weights = [normal(rng, *shape), normal(rng, shape[1] * attributes.get("group", 1))]
+    compiled, _ = compile_window(target, "ConvTranspose", shape[0], len(shape) - 2, weights, attributes)
+    for x in images(rng, shape[0], len(shape) - 2):
+        compiled.check({"in0": x})
+
+
+POOLS = {
+    "padded": {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]},
+    "rounded up": {"kernel_shape": [2, 3], "strides": [3, 2], "ceil_mode": 1, "dilations": [2, 1]},
+    "same": {"kernel_shape": [50], "strides": [3], "auto_pad": "SAME_UPPER"},
+}
+
+
+@pytest.mark.parametrize("attributes", POOLS.values(), ids=POOLS)
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+def test_pools(target, rng, op_type, attributes):
+    rank = len(attributes["kernel_shape"])
+    extra = {"count_include_pad": int(rng.integers(2))} if op_type == "AveragePool" else {}
+    compiled, _ = compile_window(target, op_type, 19, rank, [], attributes | extra)
+    for x in images(rng, 19, rank):
+        compiled.check({"in0": spoiled(rng, x)})
