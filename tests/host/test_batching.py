@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import foxfire
+from benchmarks.models import MODELS
 from foxfire import Status, Trace
 from foxfire.graph.loader import load
 from foxfire.host.manager import Batching
@@ -135,3 +136,20 @@ def test_a_request_that_leaves_a_running_batch_does_not_stop_the_others(gate, ne
     assert (leaving.error.status, leaving.done) == (Status.CANCELLED, True)
     gate.open()
     np.testing.assert_array_equal(staying.result()["negated"], [[-TABLE[2]]])
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("name", "merged"), [("minilm", 3), ("minilm-int8", 1)])
+def test_real_encoders_give_each_request_its_solo_answer(gate, new_host, name, merged):
+    host, whole = new_host("cpu"), MODELS[name].feed("b1s128")
+    network = host.add(load(MODELS[name].path), name=name, batching=Batching())
+    requests = [{key: array[:, start : start + 16] for key, array in whole.items()} for start in (0, 16, 32)]
+    solos = [network.run(request) for request in requests]
+    gate.occupy(gate.add_to(host))
+    runs = [network.submit(request) for request in requests]
+    gate.open()
+    for run, solo in zip(runs, solos, strict=True):
+        for output, expected in solo.items():
+            np.testing.assert_allclose(run.result()[output], expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+        assert run.merged == merged
+    assert ("DynamicQuantizeLinear" in network.report.batching_reason) == (merged == 1)

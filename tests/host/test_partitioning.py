@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import foxfire
+from benchmarks.models import MODELS
 from foxfire import FoxfireError, Session, Status
 from foxfire.graph.loader import load
 from tests.support.host import layers, model_of, rows
@@ -178,8 +179,6 @@ def test_t17_a_plan_must_fit_its_devices():
 
 @pytest.mark.models
 def test_resnet50_runs_on_devices_of_which_none_could_hold_it(backend):
-    from benchmarks.models import MODELS
-
     path, feed = MODELS["resnet50"].path, MODELS["resnet50"].feed("b1")
     device = f"{backend}:memory={foxfire.check(path, backend).memory_bytes // 2}"
     assert foxfire.check(path, devices=[device]).status == Status.NO_DEVICE_MEMORY

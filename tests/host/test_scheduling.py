@@ -1,4 +1,5 @@
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +47,33 @@ def test_a_backlog_starves_no_other_model(gate, new_host, priority, latest):
     gate.open()
     finish(runs)
     assert latest - 1 <= gate.seen.index(2) <= latest
+
+
+def test_many_busy_models_neither_starve_a_meek_one_nor_hold_up_an_urgent_one(gate, new_host):
+    host = new_host()
+    busy = [gate.add_to(host) for _ in range(TURNS + 4)]
+    meek, urgent = gate.add_to(host), gate.add_to(host)
+    gate.occupy(busy[0])
+    runs = [*(network.submit(feed(1)) for network in busy * 4), meek.submit(feed(2), priority=9)]
+    runs[2 * TURNS].add_done_callback(lambda _: runs.append(urgent.submit(feed(3), priority=-1)))
+    gate.open()
+    wait_for(lambda: len(gate.seen) == 4 * len(busy) + 3)
+    assert gate.seen.index(2) == TURNS + 1
+    assert sum(runs[-1].queued_ns < run.started_ns < runs[-1].started_ns for run in runs) == 0
+
+
+def test_a_failed_run_keeps_none_of_what_it_computed(operator, new_host):
+    made = []
+
+    def fail(x):
+        made.append(weakref.ref(x))
+        raise FoxfireError(Status.INVALID_VALUE, "no")
+
+    operator("Fail", fail)
+    model = model_of("g (float[1] x) => (float[1] y) { h = Neg(x) y = test.Fail(h) }")
+    run = new_host().add(load(model), name="m").submit(feed(1))
+    assert finish([run]) == [Status.INVALID_VALUE]
+    assert made[0]() is None
 
 
 def test_a_full_queue_refuses_at_once_and_only_its_own_model(gate, new_host):

@@ -39,7 +39,7 @@ class Batcher:
         return rows, tuple([shape[1:] for shape in shapes])
 
     def merge(self, requests: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
-        stacks = {name: np.concatenate([request[name] for request in requests]) for name in self.stacked}  # type: ignore[arg-type, misc]
+        stacks = {name: np.concatenate([request[name] for request in requests]) for name in self.stacked}
         return {**requests[0], **stacks}
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -105,6 +106,7 @@ class Job:
             start_ns = time.monotonic_ns()
             return device.run(stage.executables[device], inputs, self.route.gives[stage], context)
         except Exception as error:
+            _forget_locals(error)
             return as_foxfire_error(error, f"device {device.name!r}")
         finally:
             if trace is not None:
@@ -160,6 +162,13 @@ class Job:
         if self.trace is not None:
             args["bytes"] = str(sum(getattr(value, "nbytes", 0) for value in values))
             self.trace.add(name, TraceLevel.COPY, start_ns, time.monotonic_ns(), args)
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """A failed run may be kept for long, and its traceback would keep every value that it had computed."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def as_foxfire_error(error: Exception, place: str) -> FoxfireError:

@@ -65,7 +65,7 @@ class Lane:
         if len(roots) > 1 or self.delay_ns or run.expires_ns <= run.queued_ns:
             return None
         device = roots[0].idle_device()
-        return device and Offer(run, None, roots[0], device)
+        return Offer(run, None, roots[0], device) if device else None
 
     def open_job(self, first: Run, now: int) -> Job:
         """Take `first` from the queue if it is there, with the runs that can be merged with it."""

@@ -80,7 +80,7 @@ class HostManager:
     def check(self, function: Function, plan: PlanSource = None) -> Report:
         """What `add` would do now. A fault in the model or the plan is the report's status."""
         try:
-            return place(function, self.devices, parse_plan(plan)).report
+            return self._place(function, plan).report
         except FoxfireError as error:
             return Report(error.status, error.message)
 
@@ -136,11 +136,19 @@ class HostManager:
             network.release()
         self.scheduler.close()
 
+    def _place(self, function: Function, plan: PlanSource) -> Placement:
+        try:
+            return place(function, self.devices, parse_plan(plan))
+        except FoxfireError:
+            raise
+        except Exception as error:
+            raise as_foxfire_error(error, "placing the model") from error
+
     def _reserve(self, function: Function, name: str, plan: PlanSource) -> tuple[Network, Placement]:
         """Place a model and take its memory, on all of its devices or on none."""
         while True:
             before = [device.resident for device in self.devices]
-            placement = place(function, self.devices, parse_plan(plan))
+            placement = self._place(function, plan)
             if not placement.report.ok:
                 raise FoxfireError(placement.report.status, placement.report.message)
             network = Network(self, name, function, placement.report)

@@ -17,7 +17,7 @@ from foxfire.host.lane import Lane, Offer
 from foxfire.host.run import Run
 from foxfire.host.workers import Workers
 
-# A network that could have run and was passed over this many times goes next, whatever its priority.
+# A network that has lost this many turns to more urgent ones goes next, whatever its priority.
 PATIENCE = 16
 
 
@@ -170,9 +170,10 @@ class Scheduler:
             return None
         lane, offer = offers[0]
         if len(offers) > 1:
-            lane, offer = min(offers, key=lambda each: (each[0].passed_over < PATIENCE, each[1].run.priority))
-            for other, _ in offers:
-                other.passed_over += 1
+            overdue = (each for each in offers if each[0].passed_over >= PATIENCE)
+            lane, offer = next(overdue, None) or min(offers, key=lambda each: each[1].run.priority)
+            for other, losing in offers:
+                other.passed_over += losing.run.priority > offer.run.priority
         lane.passed_over = 0
         self._lanes[lane] = self._lanes.pop(lane)
         return lane, offer
