@@ -8,7 +8,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 # ONNX Runtime, the oracle of the tests, would otherwise report its use to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format models bench image clean
+.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -50,6 +50,9 @@ lint: .venv/installed-lint ## Style, types, import layers and generated stubs
 format: .venv/installed-lint ## Format the code
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+
+docs: .venv/installed-test ## Generate docs/operators.md
+	$(BIN)/python -m docs.operators > docs/operators.md
 
 models: .venv-full/installed ## Download and export the large models that the cache lacks
 	$(FULL)/python -m benchmarks.models

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.kernels.common import along, check_choice, full, in_float32, ints, mismatch
+from foxfire.kernels.common import along, check_choice, full, in_float32, ints, mismatch, zero_of
 from foxfire.kernels.linalg import matmul
 from foxfire.kernels.registry import kernel
 from foxfire.kernels.windows import AUTO_PADS, Axis, Ints, extent, padded, patches, per_axis, slide, taps
@@ -69,7 +69,8 @@ def conv(
 
 def _overlap_add(columns: Array, axes: Sequence[Axis]) -> Array:
     """The adjoint of taking windows: sum [batch, channel, *kernel, *positions] into [batch, channel, *sizes]."""
-    y = full((*columns.shape[:2], *(max(axis.reach, axis.before + axis.size) for axis in axes)), 0, columns.dtype)
+    dims = [max(axis.reach, axis.before + axis.size) for axis in axes]
+    y = full((*columns.shape[:2], *dims), zero_of(columns.dtype), columns.dtype)
     for offsets, tap in taps(axes) if columns.size else ():
         y[(..., *tap)] += columns[:, :, *offsets]
     return y[(..., *(slice(axis.before, axis.before + axis.size) for axis in axes))]
