@@ -71,7 +71,15 @@ _OPAQUE = Flow((), ())
 def flow(node: ir.Node, shapes: Shapes) -> Flow:
     """An operator of which nothing is known has no labels."""
     apply = _RULES.get((node.domain, node.op_type))
-    return apply(_View(node, shapes)) if apply and shapes.has_rule(node) else _OPAQUE
+    if apply is None or not shapes.has_rule(node):
+        return _OPAQUE
+    view = _View(node, shapes)
+    inputs, outputs = apply(view)
+    ranks = (len(shapes[value].shape or ()) for value in node.outputs)
+    # Rules also label the inputs and outputs that a node may leave out.
+    return Flow(
+        *([each[:rank] for each, rank in zip(*pair, strict=False)] for pair in ((inputs, view.ranks), (outputs, ranks)))
+    )
 
 
 def _rule(op_types: str, domain: str = "") -> Callable[[_Rule], _Rule]:

@@ -108,7 +108,7 @@ class _Walk:
         return f"{where}output {value.name!r} does not have one entry for each row along its first axis"
 
     def visit(self, graph: ir.Graph) -> None:
-        for node in graph:
+        for node in (each for each in graph if each.outputs):
             self._note_ceiling(node)
             try:
                 states = self._outputs(node)
