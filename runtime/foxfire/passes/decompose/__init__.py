@@ -1,0 +1,31 @@
+"""Writes fused operators as basic ones, for a backend that fuses in its own way."""
+
+from foxfire.graph.copying import copy_function
+from foxfire.graph.function import Function, all_graphs
+from foxfire.passes import folding, simplifying
+from foxfire.passes.decompose import attention, einsum, fused, quantized  # noqa: F401
+from foxfire.passes.decompose.parts import RULES
+from foxfire.passes.driver import Rewriter, remove_dead_code
+from foxfire.passes.narrow import narrow
+
+__all__ = ["decompose"]
+
+
+def decompose(function: Function) -> Function:
+    """A Function with the same answers, whose nodes keep their `origins`; `function` itself if nothing changes.
+
+    It reads no large weight. A node stays as it is unless its floats are float32 and its shapes are known to fit.
+    """
+    kinds = {(node.domain, node.op_type) for graph in all_graphs(function.graph) for node in graph}
+    rules = [each for each in RULES if any(each.takes(*kind) for kind in kinds)]
+    if not rules:
+        return function
+    rewriter = Rewriter(copy_function(function))
+    if not rewriter.sweep(rules):
+        return function
+    result = rewriter.function
+    rewriter.sweep([simplifying.skip_identity, folding.fold_constants(folding.Budget(result))])
+    simplifying.merge_twins(rewriter)
+    narrow(result)
+    remove_dead_code(result.graph)
+    return result

@@ -1,0 +1,107 @@
+"""A fused node as its rule sees it, and the pieces that several rules build."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from foxfire.dtypes import Array
+from foxfire.errors import FoxfireError
+from foxfire.graph.building import Builder
+from foxfire.graph.symbolic import Dim
+from foxfire.kernels.binding import prepare
+from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used
+
+MICROSOFT = "com.microsoft"
+RULES: list[Rule] = []
+op = Builder(23)
+
+
+class KeptError(Exception):
+    """The basic operators would not be certain to give the same answer."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise KeptError
+
+
+def fixed(dim: Dim) -> int:
+    if not isinstance(dim, int) or dim < 1:
+        raise KeptError
+    return dim
+
+
+class Fused:
+    def __init__(self, node: ir.Node, rewriter: Rewriter) -> None:
+        self.node, self.shapes = node, rewriter.shapes
+
+    def inputs(self, count: int) -> list[Any]:
+        """None for each that is left out."""
+        require(not any(self.node.inputs[count:]))
+        return [*self.node.inputs, *[None] * count][:count]
+
+    def shape(self, value: ir.Value) -> tuple[Dim, ...]:
+        return self.shapes[value].shape or ()
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes[name].value if name in self.node.attributes else default
+
+    def attributes_but(self, *names: str) -> dict[str, Any]:
+        return {name: each for name, each in self.node.attributes.items() if name not in names}
+
+    def needs(self, *outputs: int) -> bool:
+        return any(is_used(value) for index, value in enumerate(self.node.outputs) if index in outputs)
+
+
+def decomposition(op_types: str, domain: str = MICROSOFT) -> Callable[[Callable[[Fused], Replacement]], Rule]:
+    def register(build: Callable[[Fused], Replacement]) -> Rule:
+        def apply(node: ir.Node, rewriter: Rewriter) -> Replacement:
+            shapes = rewriter.shapes
+            dtypes = {shapes[value].dtype for value in (*node.inputs, *node.outputs) if value is not None}
+            if not shapes.has_rule(node) or any(t is None or (t.is_floating_point() and t != t.FLOAT) for t in dtypes):
+                return None
+            if any(isinstance(guard.dim, int) and not guard.holds(guard.dim) for guard in shapes.guards(node)):
+                return None
+            try:
+                prepare(node, rewriter.opset(node), {})  # A node that its kernel refuses must go on being refused.
+                return build(Fused(node, rewriter))
+            except (KeptError, FoxfireError):
+                return None
+
+        RULES.append(Rule(apply, tuple(op_types.split()), domain))
+        return RULES[-1]
+
+    return register
+
+
+def real(number: float) -> Array:
+    return np.array(number, np.float32)
+
+
+def plus(x: ir.Value, addend: ir.Value | None) -> ir.Value:
+    return x if addend is None else op.Add(x, addend)
+
+
+def times(x: ir.Value, factor: float) -> ir.Value:
+    return x if factor == 1 else op.Mul(x, real(factor))
+
+
+def permuted(x: ir.Value, order: Sequence[int]) -> ir.Value:
+    return x if list(order) == sorted(order) else op.Transpose(x, perm=list(order))
+
+
+def length_of(x: ir.Value, axis: int) -> ir.Value:
+    return op.Gather(op.Shape(x), axis)
+
+
+def positions(length: ir.Value) -> ir.Value:
+    return op.Range(0, length, 1)
+
+
+def rows_at(fused: Fused, table: ir.Value, indices: ir.Value) -> ir.Value:
+    """Gather, for operators to which a negative index is an error rather than a count from the end."""
+    indices = op.Cast(indices, to=ir.DataType.INT64)
+    beyond = op.Sub(indices, fixed(fused.shape(table)[0]))
+    return op.Gather(table, op.Where(op.Less(indices, 0), beyond, indices))
