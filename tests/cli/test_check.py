@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from foxfire_server.demo import MODEL
+from tests.support.server import Server
 
 SPLIT = ["--device", "interpreter:ops=Sub", "--device", "interpreter:ops=Relu"]
 
@@ -44,3 +45,11 @@ def test_names_in_a_model_cannot_drive_the_terminal(foxfire, difference):
 @pytest.mark.parametrize("options", [["--server", "127.0.0.1:1", "--threads", "1"], ["--tls"], ["--draw", "plan.png"]])
 def test_options_that_would_be_ignored_are_refused(foxfire, difference, options):
     foxfire("check", difference, *options, status=2)
+
+
+def test_a_server_reports_on_its_own_devices(foxfire, difference):
+    with Server("--device", "interpreter:name=far", "--load-token", "secret") as server:
+        arguments = ["check", difference, "--server", server.grpc, "--json"]
+        (report,) = foxfire(*arguments, "--token", "secret").json
+        assert [node["device"] for node in report["nodes"]] == ["far", "far"]
+        assert foxfire(*arguments, "--token", "wrong", status=1).json[0]["status"] == "PERMISSION_DENIED"
