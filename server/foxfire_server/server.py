@@ -115,7 +115,7 @@ class Server:
         if not self._core.requests.wait_until_returned(left()):
             log("requests cut off", logging.WARNING, count=self._core.requests.used, limit="grace_seconds")
         self._close_ports(max(left(), _FLUSH_SECONDS))
-        log("stopped")
+        log("stopped", answered=sum(model.statistics.success.count for model in self.repository.serving()))
 
     def _close_ports(self, grace: float) -> None:
         self._health.close()

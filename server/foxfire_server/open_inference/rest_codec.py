@@ -142,7 +142,7 @@ def write_response(request: Request, version: str, outputs: Sequence[Output]) ->
         entry: dict[str, Any] = {"name": output.name, "datatype": output.datatype, "shape": output.shape}
         parameters = dict(output.parameters)
         if output.array is None:
-            pass
+            parameters = {}  # Triton's C++ client takes any output with parameters for a binary one.
         elif asked.get(output.name, {}).get("binary_data", request.parameters.get("binary_data_output")) is True:
             binaries.append(codec.encode(output.array))
             parameters["binary_data_size"] = len(binaries[-1])

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 from kserve import InferenceGRPCClient, InferenceRESTClient, InferInput, InferRequest, RESTConfig
+from kserve.protocol.infer_type import RequestedOutput
 
 
 def requests():
@@ -14,7 +15,8 @@ def requests():
         inputs = [InferInput(name, list(array.shape), name) for name, array in tensors.items()]
         for each in inputs:
             each.set_data_from_numpy(tensors[each.name], binary_data=binary)
-        yield InferRequest("identities", inputs, request_id="mine")
+        outputs = [RequestedOutput(f"{name}_out") for name in tensors]
+        yield InferRequest("identities", inputs, request_id="mine", request_outputs=outputs)
 
 
 def summary(response):
