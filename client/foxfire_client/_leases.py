@@ -24,13 +24,18 @@ class Leases:
         self.renew_seconds = lifetime / 4
 
     def release(self, handle: str, timeout: float | None = None) -> Steps[None]:
-        if (lease := self._held.pop(handle, None)) is None:
+        """If the server is busy or away, it is tried again later."""
+        if (lease := self._held.get(handle)) is None:
             return
         lease[1].detach()
-        yield from _unless_gone(lease[0], handle, timeout)
+        try:
+            yield from _unless_gone(lease[0], handle, timeout)
+        except BaseException:
+            self._dropped.append(handle)
+            raise
+        self._held.pop(handle, None)
 
     def release_dropped(self) -> Steps[None]:
-        """Whatever fails here expires on the server."""
         with suppress(FoxfireError, IndexError):
             while True:
                 yield from self.release(self._dropped.popleft(), _PATIENCE_SECONDS)

@@ -24,6 +24,8 @@ GraphT = TypeVar("GraphT", bound="BaseGraph[Any]")
 EventT = TypeVar("EventT", bound="BaseEvent")
 Plan = str | Mapping[str, Any] | None
 
+_POLL_SECONDS = 0.05
+
 
 class BaseClient(Generic[GraphT, EventT]):
     _api: Any
@@ -195,15 +197,24 @@ class BaseEvent:
         end = None if timeout is None else time.monotonic() + _requests.milliseconds(timeout) / 1000
         while self._result is None:
             left = None if end is None else end - time.monotonic()
-            request = pb.WaitEventRequest(event=self._handle, timeout_ms=_requests.milliseconds(left))
-            response = yield from self._ask(Call("WaitEvent", request, _requests.deadline(left)))
+            response = yield from self._wait_once(left)
             if response is not None and response.HasField("result"):
                 self._result = messages.read_result(response.result)
-                with suppress(FoxfireError):  # Then it expires, and the result is still good.
+                with suppress(FoxfireError):  # The result is still good.
                     yield from self._release()
             elif self._result is None and end is not None and time.monotonic() >= end:
                 raise FoxfireError(Status.DEADLINE_EXCEEDED, f"the event has not fired after {timeout:g} s")
         return succeeded(self._result) if check else self._result
+
+    def _wait_once(self, seconds: float | None) -> Steps[Any]:
+        """A server that has too many waits is polled instead."""
+        request = pb.WaitEventRequest(event=self._handle, timeout_ms=_requests.milliseconds(seconds))
+        try:
+            return (yield from self._ask(Call("WaitEvent", request, _requests.deadline(seconds))))
+        except FoxfireError as error:
+            if error.status != Status.NO_DEVICE_RESOURCES:
+                raise
+        return (yield partial(time.sleep, _POLL_SECONDS))
 
     def _done(self) -> Steps[bool]:
         """Whether the event has fired."""

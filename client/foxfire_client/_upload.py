@@ -23,7 +23,9 @@ class Upload:
     """Reads the model, so it blocks. Without `weights`, the large ones are left out."""
 
     def __init__(self, model: "Source", weights: Inputs | None, plan: str | Mapping[str, Any] | None) -> None:
-        self._options = pb.GraphOptions(plan=plan if plan is None or isinstance(plan, str) else json.dumps(plan))
+        self._options = pb.GraphOptions(
+            plan=plan if plan is None or isinstance(plan, str) else json.dumps(plan, default=str)
+        )
         self._weights = as_inputs(() if weights is None else weights)
         self._fault: Exception | None = None
         self._stored: Mapping[str, Any] = {}

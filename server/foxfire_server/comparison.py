@@ -18,7 +18,7 @@ def relative_error(got: Any, expected: Any) -> float:
     if isinstance(expected, dict):
         if not isinstance(got, dict) or got.keys() != expected.keys():
             return math.inf
-        if all(np.isscalar(each) for each in expected.values()):  # An ONNX map, whose values share one scale.
+        if all(np.isscalar(each) for each in got.values()):  # An ONNX map, whose values share one scale.
             return _tensor_error(np.array([got[key] for key in expected]), np.array([*expected.values()]))
         return relative_error([got[key] for key in expected], list(expected.values()))
     if isinstance(expected, list):

@@ -27,7 +27,7 @@ BOUNDS = ("--max-graphs=2", "--max-events=4", "--max-held-bytes=1000000", "--max
 @pytest.fixture(scope="module")
 def strict():
     """Nothing expires while a test runs, so only noticing that a client has left can free what it held."""
-    with Server(*BOUNDS, "--handle-seconds=3600", "--max-wait-seconds=3600") as server:
+    with Server(*BOUNDS, "--max-queue=1", "--handle-seconds=3600", "--max-wait-seconds=3600") as server:
         yield server
 
 
@@ -66,11 +66,32 @@ def test_handles_are_bounded(strict):
     assert used_bytes(strict) == 0
 
 
+def test_t10_a_full_queue_refuses_at_once(strict):
+    with Client(strict.grpc) as client:
+        graph = client.init_graph(counting_loop())
+        blocker, queued = graph.set_io_and_run(ENDLESS), graph.set_io_and_run({"steps": 3})
+        for run in (graph.run, graph.set_io_and_run):
+            with refused(Status.NO_DEVICE_RESOURCES, "max_queue is 1"):
+                run({"steps": 3})
+        blocker.cancel()
+        assert queued.wait().outputs["count"] == 3
+
+
 def test_the_client_releases_what_its_user_drops(strict):
     with Client(strict.grpc) as client:
         for _ in range(6):
             client.init_graph(doubling()).set_io_and_run(X)
         assert_array_equal(client.init_graph(doubling()).run(X)["y"], [2, 4])
+
+
+def test_the_client_polls_when_there_are_too_many_waits(strict):
+    with Client(strict.grpc) as client, ThreadPoolExecutor(3) as pool:
+        fences, before = [client.init_event() for _ in range(3)], strict.metric("foxfire_errors_total")
+        waits = [pool.submit(each.wait) for each in fences]
+        wait_until(lambda: strict.metric("foxfire_errors_total") >= before + 2, "two refusals")
+        for fence in fences:
+            fence.signal()
+        assert [each.result().status for each in waits] == [Status.SUCCESS] * 3
 
 
 def test_unread_outputs_are_bounded(strict):

@@ -141,6 +141,7 @@ def test_the_check_needs_no_weights(api):
     weight.external_data.add(key="location", value="missing.bin")
     report = api.get_backend_compatibility("", model)
     assert report.status == Status.NO_DEVICE_MEMORY
+    assert report.memory_bytes >= 2**31
     assert [node.op_type for node in report.nodes] == ["Gather"]
 
 

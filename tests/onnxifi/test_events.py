@@ -177,3 +177,16 @@ def test_a_lower_priority_number_goes_first(api, load):
         assert api.wait_event_for(urgent, 30_000).outputs["count"] == 2
     finally:
         api.cancel_event(later)
+
+
+@pytest.mark.parametrize("api", ["local"], indirect=True)
+def test_t10_a_full_queue_refuses_at_once_and_may_be_tried_again(api, load):
+    blocker, graph, queued = api.set_io_and_run(load(counting_loop()), ENDLESS), load(doubling()), []
+    try:
+        with refused(Status.NO_DEVICE_RESOURCES, "max_queue is 256"):
+            while len(queued) <= 256:
+                queued.append(api.set_io_and_run(graph, [X]))
+    finally:
+        api.cancel_event(blocker)
+    assert [api.wait_event(each).outputs["y"].tolist() for each in queued] == [[2, 4]] * 256
+    assert_array_equal(load.run(graph, [X]).outputs["y"], [2, 4])

@@ -113,7 +113,7 @@ def _to_proto(value: Any, declared: ValueType) -> Any:
         held = {} if value is None else {f"{element.kind}_value": _to_proto(value, element)}
         return onnx.OptionalProto(elem_type=getattr(onnx.OptionalProto, element.kind.upper()) if held else 0, **held)
     if isinstance(value, list):
-        items = {f"{element.kind}_values": [_to_proto(item, element) for item in value]}
+        items: dict[str, Any] = {f"{element.kind}_values": [_to_proto(item, element) for item in value]}
         return onnx.SequenceProto(elem_type=getattr(onnx.SequenceProto, element.kind.upper()), **items)
     if isinstance(value, dict):
         proto = onnx.MapProto(key_type=declared.code, values=_to_proto(list(value.values()), declared))

@@ -212,7 +212,8 @@ def _store(value: Value, place: Array | Memory) -> Any:
         return place.write(value)
     if value.ndim != place.ndim or any(size > room for size, room in zip(value.shape, place.shape, strict=True)):
         raise FoxfireError(Status.MISMATCHING_SHAPE, f"{describe(value)} does not fit its buffer of {describe(place)}")
-    filled = place[(*map(slice, value.shape), ...)]
+    corner: tuple[Any, ...] = (*map(slice, value.shape), ...)
+    filled = place[corner]
     filled[...] = value
     return filled
 

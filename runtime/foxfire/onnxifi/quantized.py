@@ -75,7 +75,7 @@ def _parameters(node: ir.Node, scale_index: int, value: ir.Value, *, moved: bool
     axis = 1
     if scale.const_value.size > 1:
         per_axis = node.op_type in ("DequantizeLinear", "QuantizeLinear") and len(scale.const_value.shape) == 1
-        if moved or not per_axis or node.attributes.get_int("block_size", 0):
+        if moved or not per_axis or node.attributes.get_int("block_size"):
             return None
         axis = node.attributes.get_int("axis", 1)
         axis += len(value.shape) if axis < 0 and value.shape is not None else 0
