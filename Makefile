@@ -7,6 +7,9 @@ PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 # ONNX Runtime, the oracle of the tests, would otherwise report its use to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
+# Compiling all of PyTorch and SciPy takes longer than installing them. Python compiles what it imports, once.
+export PIP_COMPILE := false
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench image clean
 
