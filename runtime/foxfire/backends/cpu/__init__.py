@@ -30,7 +30,7 @@ class CpuBackend:
         self._target, self._threads, self._pool, self._cores = target, threads, pool, cores
 
     def assess(self, function: Function) -> Assessment:
-        lowering = choose_recipes(function, self._target, threads=1)
+        lowering = choose_recipes(function, self._target)
         tensors = [value.const_value for value in function.graph.initializers.values() if value.const_value is not None]
         if not lowering.reasons and all(tensor.size <= SMALL_TENSOR_ELEMENTS for tensor in tensors):
             # The steps would tell nothing more, and ONNXIFI clients ask about one node at a time.

@@ -23,7 +23,8 @@ class PackedPanels(NamedTuple):
 
     float32 4, float16 2. int8 or uint8 1, and uint4 1/2, stand for (code - zero) * scale, with a row of `zeros`
     (of the codes' signedness) and of `scales` for each `block` of depth. A uint4 row holds the panel's first half
-    in its low nibbles. int8x2 or uint8x2, 2, are pairs along depth for integer products, with one row of `zeros`.
+    in its low nibbles. int8x2 or uint8x2, 2, are pairs along depth for integer products, with one row of `zeros`;
+    int8x4, 4, are fours from which the zero point has been taken.
     """
 
     form: str
@@ -35,7 +36,7 @@ class PackedPanels(NamedTuple):
     block: Any = None
 
     def step_bytes(self, k: Builder) -> int:
-        bits = {"float32": 32, "int8": 8, "uint8": 8, "uint4": 4}.get(self.form, 16)
+        bits = {"float32": 32, "int8x4": 32, "int8": 8, "uint8": 8, "uint4": 4}.get(self.form, 16)
         return k.target.panel_width * bits // 8
 
     def locate(self, k: Builder, part: Slice) -> Val:
@@ -43,7 +44,7 @@ class PackedPanels(NamedTuple):
 
     def fetch(self, k: Builder, part: Slice, work: Val) -> Val:
         codes, width, signed = self.locate(k, part), k.target.panel_width, self.form.startswith("int")
-        if self.form == "float32":
+        if self.form in ("float32", "int8x4"):
             return codes
         if self.scales is not None:
             self._dequantize(k, part, codes, work)
@@ -117,14 +118,18 @@ def _transpose_fours(k: Builder, columns: list[Val]) -> list[Val]:
 
 
 def _pack(k: Builder, source: Val, depth_stride: Val, column_stride: Val, columns: Val, count: Val, work: Val) -> None:
-    """Columns past the last repeat it; their results are never read."""
+    """In the last vector, columns past the last repeat it; their results are never read."""
     width = k.target.panel_width
     with k.when(column_stride.eq(WORD) & columns.eq(width)):
         with k.loop(0, count) as step:
             k.store(work + step * (width * WORD), k.load(source + step * depth_stride, "float", width))
         k.leave()
+    copied = k.select(column_stride.eq(WORD), columns - columns % k.lanes, 0)
+    with k.loop(0, copied, k.lanes) as first, k.loop(0, count) as step:
+        vector = k.load(source + step * depth_stride + first * WORD, "float", k.lanes)
+        k.store(work + (step * width + first) * WORD, vector)
     whole = k.select(depth_stride.eq(WORD), count - count % 4, 0)
-    with k.loop(0, width, k.lanes) as first:
+    with k.loop(copied, columns, k.lanes) as first:
         starts = [source + k.min(first + lane, columns - 1) * column_stride for lane in range(k.lanes)]
         with k.loop(0, whole, 4) as step:
             for extra, vector in enumerate(_transpose_fours(k, [start + step * WORD for start in starts])):

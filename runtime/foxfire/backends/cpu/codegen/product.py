@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from foxfire.backends.cpu.codegen.panels import PackedPanels, Slice, StridedPanels
 from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
-from foxfire.backends.cpu.codegen.tile import WORD, TileArguments
+from foxfire.backends.cpu.codegen.tile import WORD, TileArguments, call_tile
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
 from foxfire.backends.cpu.machine.target import Target
 
@@ -21,10 +21,10 @@ def depth_block(target: Target) -> int:
 
 
 class Factor(NamedTuple):
-    """Panels, the tile that multiplies by them, the depth of one tap, and the offset of scratch for a slice."""
+    """Panels, the tiles that multiply by them, the depth of one tap, and the offset of scratch for a slice."""
 
     panels: PackedPanels | StridedPanels
-    tile: Any
+    tiles: tuple[Any, ...]
     depth: Any
     work: Any
 
@@ -64,7 +64,7 @@ class Factor(NamedTuple):
                 ahead=self.panels.locate(k, upcoming),
                 ahead_bytes=self.panels.step_bytes(k),
             )
-            k.call(self.tile, *arguments)
+            call_tile(k, self.tiles, k.value(columns[1]) - panel * width, arguments)
 
 
 def product(

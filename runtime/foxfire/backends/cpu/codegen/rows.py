@@ -1,12 +1,12 @@
 """The left-hand side of a product. Each form fills a table, [tap][row], with the addresses of rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.machine.builder import Builder, Val
 
-UNROLLED_TAPS = 36
+_FILL_LANES = 8
 
 
 class MatrixRows(NamedTuple):
@@ -20,6 +20,9 @@ class MatrixRows(NamedTuple):
     @property
     def taps(self) -> int:
         return 1
+
+    def table_bytes(self, count: Any) -> Any:
+        return count * 8
 
     def fill(self, k: Builder, table: Val, batch: Sequence[Val], first: Val, count: Val) -> None:
         matrix = self.address + k.offset(batch, self.strides)
@@ -67,20 +70,33 @@ class WindowRows(NamedTuple):
     def taps(self) -> int:
         return math.prod(getattr(axis.taps, "value", axis.taps) for axis in self.axes)  # Fixed until code is generated.
 
+    def table_bytes(self, count: Any) -> Any:
+        return (self.taps * count + _FILL_LANES) * 8
+
     def fill(self, k: Builder, table: Val, batch: Sequence[Val], first: Val, count: Val) -> None:
-        unroll = UNROLLED_TAPS if self.taps <= UNROLLED_TAPS else 1
-
-        def reach(pixel: list[Val], level: int, tap: Val, address: Val, inside: Val) -> Iterator[tuple[Val, Val]]:
-            if level == len(self.axes):
-                yield tap, k.select(inside, address, self.filler)
-                return
-            axis = self.axes[level]
-            for each in k.each(axis.taps, unroll):
-                offset, fits = axis.reach(pixel[level], each)
-                yield from reach(pixel, level + 1, tap * axis.taps + each, address + offset, inside & fits)
-
-        with k.loop(0, count) as row:
-            image, *pixel = k.unravel(first + row, (0, *(axis.outputs for axis in self.axes)))
-            start = self.address + k.offset([*batch, image], [*self.strides, self.image_stride])
-            for tap, address in reach(pixel, 0, k.constant(0), start, k.constant(1, "i1")):
-                k.store(table + (tap * count + row) * 8, address)
+        """A run of pixels along the last axis is done in whole vectors, and the next run overwrites the excess."""
+        *outer, last = self.axes
+        dims, origin = [axis.outputs for axis in self.axes], self.address + k.offset(batch, self.strides)
+        corner, ramp = k.unravel(first, (0, *dims)), k.constant(list(range(_FILL_LANES)))
+        with k.loop(0, self.taps) as tap:
+            *outer_taps, last_tap = k.unravel(tap, [axis.taps for axis in self.axes])
+            image, *pixel = (k.variable(each) for each in corner)
+            done = k.variable(0)
+            with k.repeat(lambda: done.get() < count):
+                line, is_inside = origin + image.get() * self.image_stride, k.constant(1, "i1")
+                for axis, output, each in zip(outer, pixel, outer_taps, strict=False):
+                    offset, fits = axis.reach(output.get(), each)
+                    line, is_inside = line + offset, is_inside & fits
+                run = k.min(count - done.get(), last.outputs - pixel[-1].get())
+                with k.loop(0, run, _FILL_LANES) as step:
+                    offsets, fit = last.reach(pixel[-1].get() + step + ramp, last_tap)
+                    addresses = k.select(fit & is_inside, line + offsets, self.filler)
+                    k.store(table + (tap * count + done.get() + step) * 8, addresses)
+                done.set(done.get() + run)
+                pixel[-1].set(0)
+                carry = k.constant(1)
+                for output, size in zip(pixel[-2::-1], dims[-2::-1], strict=True):
+                    wraps = (output.get() + carry).eq(size)
+                    output.set(k.select(wraps, 0, output.get() + carry))
+                    carry = wraps.to("i64")
+                image.set(image.get() + carry)

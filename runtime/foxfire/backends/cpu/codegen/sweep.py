@@ -76,14 +76,17 @@ def _is_fixed(step: Index, number: int) -> bool:
     return isinstance(step, int) and step == number
 
 
+def _in_widths(k: Builder, start: Index, stop: Index, widths: list[int]) -> Iterator[tuple[Val, int]]:
+    for lanes in widths:
+        end = stop if lanes == widths[-1] else k.value(stop) - (k.value(stop) - start) % lanes
+        with k.loop(start, end, lanes) as column:
+            yield column, lanes
+        start = end
+
+
 def columns(k: Builder, start: Index, stop: Index, even: bool) -> Iterator[tuple[Val, int]]:
     """Use in a `for`: the column and number of lanes, in a loop of vectors and then in one of scalars."""
-    whole = stop if even else k.value(stop) - (k.value(stop) - start) % k.lanes
-    with k.loop(start, whole, k.lanes) as column:
-        yield column, k.lanes
-    if not even:
-        with k.loop(whole, stop) as column:
-            yield column, 1
+    return _in_widths(k, start, stop, [k.lanes] if even else [k.lanes, 1])
 
 
 class _Row:
@@ -136,13 +139,16 @@ class _Row:
             keep = self.spare + k.value(self.count) * (kept_rows.index(index) * KEPT_ELEMENT_BYTES)
         total = k.variable(identity)
         with k.loop(0, self.count, _SUM_BLOCK) as block:
-            parts = {lanes: k.variable(identity.splat(lanes)) for lanes in (k.lanes, 1)}
-            for column, lanes in columns(k, block, k.min(block + _SUM_BLOCK, self.count), self.sweep.even):
+            # With nothing to compute, one accumulator would wait on itself.
+            widths = [4 * k.lanes] * (not self.code[index].inputs) + [k.lanes] + [1] * (not self.sweep.even)
+            parts = {lanes: k.variable(identity.splat(lanes)) for lanes in widths}
+            for column, lanes in _in_widths(k, block, k.min(block + _SUM_BLOCK, self.count), widths):
                 value = self._evaluate(index, column, lanes, {}).splat(lanes)
                 parts[lanes].set(combine(parts[lanes].get(), value))
                 if keep is not None:
                     k.store(keep + column * kind.size, value.to(kind.stored))
-            total.set(combine(total.get(), combine(parts[k.lanes].get().fold(combine), parts[1].get())))
+            for part in parts.values():
+                total.set(combine(total.get(), part.get().fold(combine)))
         if keep is not None:
             self.kept[index] = keep
         return kind.narrowed(total.get())

@@ -1,14 +1,17 @@
 """The register tile, where nearly all arithmetic happens: some rows times one panel of columns.
 
 Rows come as a table of addresses, [tap][row], so that a convolution needs no copy of its patches. A panel is
-[depth][panel width] words. A word is a float32, or a pair of int16 for integer products. Each result is summed in
-order of depth whatever the tile's height, so it depends neither on other rows nor on how the work is cut.
+[depth][panel width] words. A word is a float32 or, for integer products, two int16 or four bytes. Each result is
+summed in order of depth whatever the tile's size, so it depends neither on other rows nor on how the work is cut.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.machine.builder import Builder, Val, Variable
 from foxfire.backends.cpu.machine.calls import Routine
+from foxfire.backends.cpu.machine.target import Target
+from foxfire.graph.symbolic import Dim
 
 TILE_ROWS = 6
 WORD = 4
@@ -35,18 +38,49 @@ class TileArguments(NamedTuple):
     ahead_bytes: Any
 
 
-def _add_pair_products(k: Builder, left: Val, right: Val, total: Val) -> Val:
-    left, right = left.bits_as("i16"), right.bits_as("i16")
+def _pair_sums(k: Builder, left: Val, right: Val) -> Val:
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[k.lanes]
     if k.target.is_x86 and (k.lanes != 8 or k.target.has("avx2")):
-        return total + k.call(f"llvm.x86.{name}", left, right, lanes=k.lanes)
+        return k.call(f"llvm.x86.{name}", left, right, lanes=k.lanes)
     products = left.to("i32") * right.to("i32")
-    return total + products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2))
+    return products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2))
 
 
-def _tile(k: Builder, given: TileArguments, first: Val, height: int, ahead: Variable, pace: Val, element: str) -> None:
-    vector_bytes, vectors = k.lanes * WORD, k.target.panel_vectors
-    panel_bytes = vectors * vector_bytes
+def _add_pairs(k: Builder, left: Val, right: Val, total: Val) -> Val:
+    return total + _pair_sums(k, left.bits_as("i16"), right.bits_as("i16"))
+
+
+def _add_quads(k: Builder, left: Val, right: Val, total: Val) -> Val:
+    """Unsigned bytes times signed ones. Without VNNI each two products must sum to an int16."""
+    left, right = left.bits_as("i8"), right.bits_as("i8")
+    if k.target.has_vnni:
+        return k.call(f"llvm.x86.avx512.vpdpbusd.{32 * k.lanes}", total, left, right, lanes=k.lanes)
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[k.lanes]
+    pairs = k.call(f"llvm.x86.{name}", left, right, returns="i16", lanes=2 * k.lanes)
+    return total + _pair_sums(k, pairs, k.constant(1, "i16", 2 * k.lanes))
+
+
+# By the number of elements in a word.
+_MULTIPLY_ADDS = {1: Builder.fma, 2: _add_pairs, 4: _add_quads}
+
+
+def _fetch_ahead(k: Builder, ahead: Variable, pace: Val) -> None:
+    """Few tiles must each fetch much. Many fetch little, and the instructions would only be in their way."""
+    start, most = ahead.get(), k.target.panel_width * WORD * _UNROLL // _LINE
+    k.prefetch(start)
+    with k.when(pace > _LINE):
+        for line in range(1, min(most, 4)):
+            k.prefetch(start + line * _LINE)
+        with k.when(pace > 4 * _LINE):
+            for line in range(4, most):
+                k.prefetch(start + line * _LINE)
+    ahead.set(start + pace)
+
+
+def _tile(
+    k: Builder, given: TileArguments, first: Val, height: int, ahead: Variable, pace: Val, packing: int, vectors: int
+) -> None:
+    element, vector_bytes, panel_bytes = "float" if packing == 1 else "i32", k.lanes * WORD, k.target.panel_width * WORD
     places = [
         [given.out + (first + row) * given.out_stride + v * vector_bytes for v in range(vectors)]
         for row in range(height)
@@ -62,21 +96,15 @@ def _tile(k: Builder, given: TileArguments, first: Val, height: int, ahead: Vari
         for row, totals in zip(rows, sums, strict=True):
             word = k.load(row + position * WORD, element).splat(k.lanes)
             for weight, total in zip(weights, totals, strict=True):
-                add = k.fma if element == "float" else lambda a, b, c: _add_pair_products(k, a, b, c)
-                total.set(add(word, weight, total.get()))
+                total.set(_MULTIPLY_ADDS[packing](k, word, weight, total.get()))
 
-    # A short tile is likely the only one, and so must fetch the whole of the next panel itself.
-    prefetches = panel_bytes // _LINE * (_UNROLL if height <= TILE_ROWS // 2 else _UNROLL // 2)
-    stride = (pace + prefetches - 1) // prefetches
     whole = given.depth - given.depth % _UNROLL
     with k.loop(0, given.taps) as tap:
         entries = given.table + (tap * given.rows + first) * 8
         rows = [k.load(entries + row * 8, "ptr") + given.start for row in range(height)]
         panel = given.panel + tap * given.depth * panel_bytes
         with k.loop(0, whole, _UNROLL) as position:
-            for _ in range(prefetches):
-                k.prefetch(ahead.get())
-                ahead.set(ahead.get() + stride)
+            _fetch_ahead(k, ahead, pace)
             for extra in range(_UNROLL):
                 accumulate(rows, panel, position + extra)
         with k.loop(whole, given.depth) as position:
@@ -86,7 +114,7 @@ def _tile(k: Builder, given: TileArguments, first: Val, height: int, ahead: Vari
 
 
 def _rows_times_panel(k: Builder, *arguments: Any) -> None:
-    given, element = TileArguments(*arguments[:-1]), arguments[-1]
+    given, (packing, vectors) = TileArguments(*arguments[:-2]), arguments[-2:]
     # Tiles of nearly equal height: a very short last one would wait on its few accumulators.
     tiles = (given.rows + TILE_ROWS - 1) // TILE_ROWS
     least, taller = given.rows // tiles, given.rows % tiles
@@ -96,10 +124,22 @@ def _rows_times_panel(k: Builder, *arguments: Any) -> None:
         rows = least + (tile < taller).to("i64")
         for height in range(1, TILE_ROWS + 1):
             with k.when(rows.eq(height)):
-                _tile(k, given, first.get(), height, ahead, pace, element)
+                _tile(k, given, first.get(), height, ahead, pace, packing, vectors)
         first.set(first.get() + rows)
 
 
-def tile_routine(integer: bool) -> Routine:
-    abi = TileArguments("ptr", "i64", "i64", "i64", "i64", "ptr", "ptr", "i64", "i64", "ptr", "i64")
-    return Routine(_rows_times_panel, tuple(abi), ("i32" if integer else "float",))
+def tile_routines(target: Target, packing: int, columns: Dim) -> tuple[Routine, ...]:
+    """The routines for a panel of one vector, of two, and so on. Only those that `columns` can need are distinct."""
+    abi = tuple(TileArguments("ptr", "i64", "i64", "i64", "i64", "ptr", "ptr", "i64", "i64", "ptr", "i64"))
+    widths = list(range(1, target.panel_vectors + 1))
+    if isinstance(columns, int):
+        last = (columns - 1) % target.panel_width // target.lanes + 1
+        widths = [each if each == widths[-1] and columns > target.panel_width else last for each in widths]
+    return tuple(Routine(_rows_times_panel, abi, (packing, vectors)) for vectors in widths)
+
+
+def call_tile(k: Builder, routines: Sequence[Val], columns_left: Val, arguments: TileArguments) -> None:
+    chosen = routines[0]
+    for vectors, routine in enumerate(routines[1:], 1):
+        chosen = k.select(columns_left > vectors * k.lanes, routine, chosen)
+    k.call(chosen, *arguments)

@@ -1,10 +1,12 @@
 """Windows in which channels do not mix: pools, depthwise convolution, and the last step of a transposed one."""
 
 from foxfire.backends.cpu.codegen.operations import OPERATIONS
-from foxfire.backends.cpu.codegen.rows import UNROLLED_TAPS, WindowRows
+from foxfire.backends.cpu.codegen.rows import WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling, columns
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.machine.builder import Builder, Val
+
+_UNROLLED_TAPS = 25
 
 
 def channelwise(
@@ -16,10 +18,15 @@ def channelwise(
     table = scratch + table
     rows.fill(k, table, (), first, count)
     with k.loop(0, count) as pixel:
+
+        def address(tap: Val | int, pixel: Val = pixel) -> Val:
+            return k.load(table + (count * tap + pixel) * 8, "ptr")
+
+        hoisted = [address(tap) for tap in range(rows.taps)] if rows.taps <= _UNROLLED_TAPS else None
         for channel, lanes in columns(k, 0, channels, finish.even):
             total = k.variable(k.constant(0.0 if combine == "add" else float("-inf"), "float", lanes))
-            for tap in k.each(rows.taps, UNROLLED_TAPS):
-                value = k.load(k.load(table + (tap * count + pixel) * 8, "ptr") + channel * WORD, "float", lanes)
+            for index, tap in enumerate(k.each(rows.taps, _UNROLLED_TAPS)):
+                value = k.load((hoisted[index] if hoisted else address(tap)) + channel * WORD, "float", lanes)
                 if weights is None:
                     total.set(OPERATIONS[combine](value, total.get()))
                 else:

@@ -15,7 +15,7 @@ from numpy.polynomial import polynomial
 
 from foxfire.backends.cpu.codegen.rows import WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
-from foxfire.backends.cpu.codegen.tile import WORD, TileArguments
+from foxfire.backends.cpu.codegen.tile import WORD, TileArguments, call_tile
 from foxfire.backends.cpu.machine.builder import Builder, Val
 from foxfire.backends.cpu.machine.calls import Routine
 from foxfire.dtypes import Array
@@ -103,8 +103,8 @@ def _evaluate_patch(
             k.store(out + out_stride * point + offset, value)
 
 
-def _interpolate_tile(k: Builder, products: Val, out: Val, width: int, scheme: Scheme) -> None:
-    with k.loop(0, width * WORD, k.lanes * WORD) as offset:
+def _interpolate_tile(k: Builder, products: Val, out: Val, columns: Val, width: int, scheme: Scheme) -> None:
+    with k.loop(0, columns * WORD, k.lanes * WORD) as offset:
         count = math.prod(axis.size for axis in scheme)
         values = [k.load(products + point * width * WORD + offset, "float", k.lanes) for point in range(count)]
         for pixel, value in enumerate(_along_each_axis(scheme, values, Filtering.interpolate)):
@@ -113,7 +113,7 @@ def _interpolate_tile(k: Builder, products: Val, out: Val, width: int, scheme: S
 
 def transform_routines(scheme: Scheme, width: int) -> tuple[Routine, Routine]:
     evaluate = Routine(_evaluate_patch, ("ptr", "i64", "i64", "ptr", "i64"), (scheme,))
-    return evaluate, Routine(_interpolate_tile, ("ptr", "ptr"), (width, scheme))
+    return evaluate, Routine(_interpolate_tile, ("ptr", "ptr", "i64"), (width, scheme))
 
 
 def tile_stride(points: int, width: int) -> int:
@@ -124,11 +124,11 @@ def tile_stride(points: int, width: int) -> int:
 def winograd(
     k: Builder, chunk: Val, scratch: Val, *,
     patches: WindowRows, outputs: tuple[int, ...], image_dims: tuple[Val, ...], channels: Val, filters: Val,
-    width: int, routines: tuple[Val, Val, Val], tiling: Tiling, finish: Sweep, offsets: tuple[Val, ...],
+    width: int, routines: tuple[Val, ...], tiling: Tiling, finish: Sweep, offsets: tuple[Val, ...],
 ) -> None:  # fmt: skip
     """The rows of `tiling` are tiles of `outputs` pixels. Output channels are taken `width` at a time, and
     `filters` are [that block][point][panel][channel][panel width]."""
-    evaluate, tile, interpolate = routines
+    evaluate, interpolate, *tiles = routines
     table, evaluated, products, pixels = (scratch + offset for offset in offsets)
     _, first, count, first_column, column_count = tiling.locate(k, chunk)
     points, panel_bytes = patches.taps, k.target.panel_width * WORD
@@ -140,19 +140,20 @@ def winograd(
 
     end = first_column + column_count
     with k.loop(first_column, end, width) as column:
-        with k.loop(0, points) as point, k.loop(0, width * WORD, panel_bytes) as part:
+        columns = k.min(width, end - column)
+        with k.loop(0, points) as point, k.loop(0, columns * WORD, panel_bytes) as part:
             panel = filters + (column * points * WORD + point * (width * WORD) + part) * channels
             out, ahead = products + point * (width * WORD) + part, panel + k.max(channels, 128) * panel_bytes
             start = point * point_stride
-            k.call(
-                tile,
-                *TileArguments(table, count, 1, start, channels, panel, out, product_stride, 0, ahead, panel_bytes),
+            arguments = TileArguments(
+                table, count, 1, start, channels, panel, out, product_stride, 0, ahead, panel_bytes
             )
+            call_tile(k, tiles, columns - part // WORD, arguments)
         with k.loop(0, count) as row:
-            k.call(interpolate, products + row * product_stride, pixels)
+            k.call(interpolate, products + row * product_stride, pixels, columns)
             image, *corner = k.unravel(first + row, (0, *(axis.outputs for axis in patches.axes)))
             for flat, place in _pixels_of(k, image, corner, outputs, image_dims):
-                finish.emit(k, flat, column, k.min(width, end - column), pixels + place * (width * WORD))
+                finish.emit(k, flat, column, columns, pixels + place * (width * WORD))
 
 
 def _pixels_of(

@@ -1,1 +1,1 @@
-"""From a Function to steps and emulated nodes, without reading a large weight or calling LLVM."""
+"""From a Function to steps and emulated nodes, without calling LLVM."""

@@ -40,8 +40,8 @@ from foxfire.report import Support
 class _Model:
     """What the graphs of one Function share."""
 
-    def __init__(self, function: Function, target: Target, threads: int) -> None:
-        self.function, self.target, self.threads = function, target, threads
+    def __init__(self, function: Function, target: Target, threads: int, may_read_weights: bool) -> None:
+        self.function, self.emitter_options = function, (target, threads, may_read_weights)
         self.shapes = analyze(function)
         self.sources: dict[ir.Value, list[tuple[Expr, int]]] = defaultdict(list)
         guards = (guard for graph in all_graphs(function.graph) for node in graph for guard in self.shapes.guards(node))
@@ -51,13 +51,13 @@ class _Model:
             self.sources[value].append((symbol, axis))
 
 
-def choose_recipes(function: Function, target: Target, threads: int) -> "Lowering":
-    """The quick half of lowering, after which `reasons` names each node that has no native kernel."""
-    return Lowering(function.graph, _Model(function, target, threads))
+def choose_recipes(function: Function, target: Target) -> "Lowering":
+    """The quick half of lowering, after which `reasons` names the emulated nodes. It reads no large weight."""
+    return Lowering(function.graph, _Model(function, target, threads=1, may_read_weights=False))
 
 
 def lower(function: Function, target: Target, threads: int) -> LoweredGraph:
-    return choose_recipes(function, target, threads).run()
+    return Lowering(function.graph, _Model(function, target, threads, may_read_weights=True)).run()
 
 
 def _label(nodes: Iterable[ir.Node]) -> Label:
@@ -68,7 +68,7 @@ class Lowering:
     def __init__(self, graph: ir.Graph, model: _Model) -> None:
         self.graph, self.model, self.shapes = graph, model, model.shapes
         self.lowered = LoweredGraph()
-        self.emitter = Emitter(self.lowered.items, model.target, model.threads)
+        self.emitter = Emitter(self.lowered.items, *model.emitter_options)
         self.values = Values(self.lowered, self.shapes, self.emitter)
         self.sites: dict[ir.Node, Site] = {}
         self.recipes: dict[ir.Node, Recipe] = {}

@@ -73,10 +73,13 @@ def _is_one_run(term: Term, shape: Shape, axes: Sequence[int]) -> bool:
 
 
 class Emitter:
-    """`owner` and `label` are given to each new step."""
+    """`owner` and `label` are given to each new step.
 
-    def __init__(self, items: list[Item], target: Target, threads: int) -> None:
-        self.items, self.target, self.threads = items, target, threads
+    With `may_read_weights`, a rule may choose by their values among kernels that take the same memory.
+    """
+
+    def __init__(self, items: list[Item], target: Target, threads: int, may_read_weights: bool) -> None:
+        self.items, self.target, self.threads, self.may_read_weights = items, target, threads, may_read_weights
         self.owner: int | None = None
         self.label = Label(())
         self._conversions: dict[tuple[View, str, tuple[int, ...]], View] = {}
@@ -95,9 +98,9 @@ class Emitter:
     def store(self, term: Term, out: View) -> View:
         """Compute a formula that does not reduce."""
         term, (flat,) = _merged(term, [out], out.shape, [out.order()])
-        longest = max(range(flat.rank), key=lambda axis: typical(flat.shape[axis]))
-        if typical(flat.shape[-1]) < _SHORT_ROW:
-            order = with_innermost(range(flat.rank), longest)
+        long_axes = [axis for axis, dim in enumerate(flat.shape) if typical(dim) >= _SHORT_ROW]
+        if long_axes and long_axes[-1] != flat.rank - 1:
+            order = with_innermost(range(flat.rank), long_axes[-1])
             term, flat = term.rearrange(lambda view: view.permute(order)), flat.permute(order)
         is_strided = any(abs(typical(view.strides[-1])) > 64 for view in (*term.views(), flat))
         self._sweep(term, flat.shape, flat, _STRIDED_COLUMNS if is_strided else _CHUNK_ELEMENTS)

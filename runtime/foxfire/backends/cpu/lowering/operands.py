@@ -1,7 +1,8 @@
 """The operands of a product or convolution, in each of the ways that a model can write them.
 
 Floats; weights stored narrow behind a Cast or DequantizeLinear; and 8-bit codes on both sides, as the Integer and
-QLinear operators or behind two DequantizeLinear nodes. The last are multiplied exactly, as pairs of int16.
+QLinear operators or behind two DequantizeLinear nodes. The last are multiplied exactly: as fours of bytes where
+the processor and the weights allow it, and otherwise as pairs of int16 from which the zero points are taken.
 """
 
 from collections.abc import Callable
@@ -11,17 +12,20 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.backends.cpu.lowering.constants import constant_view, filled
+from foxfire.backends.cpu.lowering.constants import constant_view, filled, reader
 from foxfire.backends.cpu.lowering.site import SINGLE, Site, require
 from foxfire.backends.cpu.lowering.terms import Term, apply, constant, load, source
 from foxfire.backends.cpu.lowering.views import Shape, View
-from foxfire.backends.cpu.lowering.weights import Matrices
+from foxfire.backends.cpu.lowering.weights import Matrices, in_words
+from foxfire.dtypes import Array
 from foxfire.graph.shapes import axes_of
-from foxfire.graph.symbolic import Dim, product
+from foxfire.graph.symbolic import Dim, ceil_div, product
 
 BYTES = ("int8", "uint8")
 # With more products than this, a sum could leave int32.
 _MAX_EXACT_DEPTH = 2**31 // 255**2
+# Two weights of this size in all, each times 255, still sum to an int16.
+_MAX_PAIR = 128
 
 
 class Quantized(NamedTuple):
@@ -76,6 +80,8 @@ class Operands:
     trailing: int = 0
     left: Quantized | None = None
     right: Quantized | None = None
+    # The sum of each column of weights, once `matrices` has chosen to multiply bytes.
+    _column_sums: View | None = None
 
     def __post_init__(self) -> None:
         site, op_type = self.site, self.site.node.op_type
@@ -139,23 +145,69 @@ class Operands:
     def input(self) -> View:
         return self.site.values.view(self.left.codes) if self.left else self.site.view(0)
 
-    def centred(self, view: View) -> Term:
-        """A view of the input as it is multiplied."""
+    @property
+    def packing(self) -> int:
+        """The steps of depth in a word."""
+        return 4 if self._column_sums else 2 if self.left else 1
+
+    @property
+    def dtype(self) -> str:
+        return {1: "float32", 2: "int16", 4: "uint8"}[self.packing]
+
+    def words(self, depth: Dim) -> Dim:
+        return ceil_div(depth, self.packing)
+
+    def _hold(self, codes: Term) -> Term:
         if self.left is None:
-            return load(view).cast("float32")
-        return (load(view).cast("int32") - scalar(self.site, self.left.zero).cast("int32")).cast("int16")
+            return codes.cast("float32")
+        if self.packing == 2:
+            return (codes.cast("int32") - scalar(self.site, self.left.zero).cast("int32")).cast("int16")
+        is_signed = self.site.values.dtype(self.left.codes) == "int8"
+        return (codes.cast("int32") + 128 if is_signed else codes).cast("uint8")
+
+    def held(self, view: View) -> Term:
+        """A view of the input as it is multiplied."""
+        return self._hold(load(view))
+
+    def zero(self) -> Term:
+        """What stands for zero among the numbers that `held` gives."""
+        return (
+            self._hold(scalar(self.site, self.left.zero))
+            if self.left and self.packing == 4
+            else constant(0, self.dtype)
+        )
+
+    def filler(self, words: Dim) -> View:
+        shape = (words * self.packing,)
+        return self.site.emitter.compute(self.zero(), shape) if self.packing == 4 else filled(self.dtype, shape, 0)
 
     def widened(self, view: View) -> View:
         """A view of the input, [..., depth], in whole words along its last axis."""
-        if self.left is None:
-            return self.site.emitter.along(view, -1, "float32")
         depth = view.shape[-1]
-        words = View.fresh("int16", (*view.shape[:-1], depth + depth % 2))
-        self.site.emitter.store(self.centred(view), words.slice(view.rank - 1, 0, depth))
+        if self.left is None or (view.dtype == self.dtype and depth % self.packing == 0):
+            return self.site.emitter.along(view, -1, self.dtype)
+        words = View.fresh(self.dtype, (*view.shape[:-1], self.words(depth) * self.packing))
+        self.site.emitter.store(self.held(view), words.slice(view.rank - 1, 0, depth))
         return words
 
-    def words(self, depth: Dim) -> Dim:
-        return depth if self.left is None else (depth + 1) // 2
+    def _as_bytes(self, codes: View, zeros: View) -> Matrices | None:
+        """The weights less their zero points, if those fit a byte and no sum that the processor forms can saturate."""
+        emitter, read_codes, read_zeros = self.site.emitter, reader(codes), reader(zeros)
+        if not emitter.may_read_weights or not emitter.target.has("avx2"):
+            return None
+        shape = (codes.shape[0], *[1] * (codes.rank - 2), -1)
+
+        def centred() -> Array:
+            return read_codes().astype(np.int16) - read_zeros().reshape(shape)  # type: ignore[arg-type]
+
+        pairs = in_words(centred(), np.zeros_like(read_zeros()), 2)
+        if pairs.min() < -128 or pairs.max() > 127:
+            return None
+        if not emitter.target.has_vnni and np.abs(pairs).sum(2, np.int16).max() > _MAX_PAIR:
+            return None
+        sums = pairs.sum((1, 2), np.int32)
+        self._column_sums = constant_view("int32", (sums.size,), lambda: sums)
+        return Matrices(constant_view("int8", codes.shape, centred), "int8x4")
 
     def _codes(self, value: ir.Value | None, dtype: str) -> View:
         """4-bit codes are held unsigned."""
@@ -187,7 +239,7 @@ class Operands:
 
         zeros = by_column(self._codes(right.zero, dtype))
         if self.left:
-            return Matrices(codes, dtype + "x2", zeros)
+            return self._as_bytes(codes, zeros) or Matrices(codes, dtype + "x2", zeros)
         assert right.scale
         form = "uint4" if dtype.endswith("4") else dtype
         return Matrices(codes, form, zeros, by_column(values.view(right.scale)), right.block)
@@ -201,6 +253,8 @@ class Operands:
         """The operator's result, from the kernel's sums."""
         site, left, right = self.site, self.left, self.right
         y = sums or source("int32" if left else "float32")
+        if self._column_sums:
+            y -= self.zero().cast("int32") * load(self._column_sums.pad_rank(after=self.trailing))
         bias = self.by_column(site.input(bias_at)) if bias_at is not None and site.has(bias_at) else None
         if left and right and left.scale and right.scale:
             scale = scalar(site, left.scale).widened() * self.by_column(right.scale).widened()

@@ -5,7 +5,7 @@ from foxfire.backends.cpu.codegen.panels import PACK, PackedPanels, StridedPanel
 from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK, Factor, depth_block
 from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
-from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routine
+from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routines
 from foxfire.backends.cpu.lowering.constants import is_constant
 from foxfire.backends.cpu.lowering.emitter import Emitter, Scratch, chunk_count
 from foxfire.backends.cpu.lowering.views import Shape, View, collapse
@@ -51,10 +51,10 @@ def matrix_rows(view: View, batch_rank: int) -> MatrixRows:
 
 
 def _factor(
-    emitter: Emitter, scratch: Scratch, panels: PackedPanels | StridedPanels, depth: Dim, integer: bool
+    emitter: Emitter, scratch: Scratch, panels: PackedPanels | StridedPanels, depth: Dim, columns: Dim, packing: int = 1
 ) -> Factor:
     work = scratch.take(depth_block(emitter.target) * emitter.target.panel_width * WORD)
-    return Factor(panels, tile_routine(integer), depth, work)
+    return Factor(panels, tile_routines(emitter.target, packing, columns), depth, work)
 
 
 def strided_factor(emitter: Emitter, scratch: Scratch, view: View, batch: Shape, depth: Dim) -> Factor:
@@ -63,7 +63,7 @@ def strided_factor(emitter: Emitter, scratch: Scratch, view: View, batch: Shape,
         (*batch, *view.shape[-2:])
     )
     panels = StridedPanels(view.address, view.strides[:-2], *view.strides[-2:], view.shape[-1], PACK)
-    return _factor(emitter, scratch, panels, depth, integer=False)
+    return _factor(emitter, scratch, panels, depth, view.shape[-1])
 
 
 def emit_product(
@@ -80,13 +80,14 @@ def emit_product(
     scratch = Scratch()
     if isinstance(right, Matrices) and is_constant(right.codes):
         panels = pack(right, emitter.target.panel_width, (1,) * len(batch))
-        factor, columns = _factor(emitter, scratch, panels, depth, right.is_integer), right.codes.shape[-1]
+        columns = right.codes.shape[-1]
+        factor = _factor(emitter, scratch, panels, depth, columns, right.packing)
     else:
         if isinstance(right, Matrices):
             right = emitter.reshape(right.codes, (*batch, rows.taps * depth, right.codes.shape[-1]))
         factor, columns = strided_factor(emitter, scratch, right, batch, depth), right.shape[-1]
     tiling = cut(emitter.threads, product(batch), row_count, rows.taps * depth, columns)
-    table, sums = (scratch.take(tiling.block_rows * size) for size in (rows.taps * 8, COLUMN_BLOCK * WORD))
+    table, sums = map(scratch.take, (rows.table_bytes(tiling.block_rows), tiling.block_rows * COLUMN_BLOCK * WORD))
     emitter.step(
         kernels.product,
         out,

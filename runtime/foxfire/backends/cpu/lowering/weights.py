@@ -26,8 +26,9 @@ class Matrices(NamedTuple):
     block: int = 0
 
     @property
-    def is_integer(self) -> bool:
-        return self.form is not None and self.form.endswith("x2")
+    def packing(self) -> int:
+        """The steps of depth in a word."""
+        return int(self.form[-1]) if self.form and "x" in self.form else 1
 
 
 def as_panels(matrices: Array, width: int) -> Array:
@@ -37,21 +38,19 @@ def as_panels(matrices: Array, width: int) -> Array:
     return matrices.reshape(*matrices.shape[:-1], -1, width).swapaxes(-2, -3)
 
 
-def _in_pairs(codes: Array, zeros: Array, width: int) -> Array:
-    """[matrix, panel, pair, width, 2]. An odd depth ends in the zero point, which adds nothing."""
-    if codes.shape[-2] % 2:
-        last = np.expand_dims(zeros, tuple(range(1, codes.ndim - 2)))
-        codes = np.concatenate([codes, np.broadcast_to(last, (*codes.shape[:-2], *zeros.shape[1:]))], -2)
-    panels = as_panels(codes.reshape(len(codes), -1, codes.shape[-1]), width)
-    return panels.reshape(*panels.shape[:2], -1, 2, width).swapaxes(-1, -2)
+def in_words(codes: Array, zeros: Array, packing: int) -> Array:
+    """[matrix, word, packing, column]. Each tap is filled up with the zero point, which adds nothing."""
+    rest = (*codes.shape[:-2], -codes.shape[-2] % packing, codes.shape[-1])
+    codes = np.concatenate([codes, np.broadcast_to(zeros.reshape(len(zeros), *[1] * (codes.ndim - 2), -1), rest)], -2)
+    return codes.reshape(len(codes), -1, packing, codes.shape[-1])
 
 
 def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
     """`batch_strides` count matrices."""
     form, read_codes = matrices.form or matrices.codes.dtype, reader(matrices.codes)
     count, *taps, depth, columns = (dim for dim in matrices.codes.shape if isinstance(dim, int))
-    panels = -(-columns // width)
-    rows = math.prod(taps) * (-(-depth // 2) if matrices.is_integer else depth)
+    panels, packing = -(-columns // width), matrices.packing
+    rows = math.prod(taps) * -(-depth // packing)
 
     def stored(dtype: str, row_count: int, row_size: int, make: Callable[[], Array]) -> Address:
         return constant_view(dtype, (count, panels, row_count, row_size), make).address
@@ -59,7 +58,7 @@ def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
     def parameter(view: View | None) -> Address | None:
         if view is None:
             return None
-        read, repeats = reader(view), 2 if matrices.is_integer else 1
+        read, repeats = reader(view), packing
         return stored(view.dtype, view.shape[1], width * repeats, lambda: as_panels(read(), width).repeat(repeats, -1))  # type: ignore[arg-type]
 
     def plain() -> Array:
@@ -69,10 +68,14 @@ def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
         low, high = np.split(plain(), 2, -1)
         return low | high << 4
 
-    if matrices.is_integer:
-        assert matrices.zeros is not None
-        read_zeros = reader(matrices.zeros)
-        codes = stored(matrices.codes.dtype, rows, 2 * width, lambda: _in_pairs(read_codes(), read_zeros(), width))
+    read_zeros = reader(matrices.zeros) if matrices.zeros else lambda: np.zeros((count, 1, columns), np.int8)
+
+    def words() -> Array:
+        runs = as_panels(in_words(read_codes(), read_zeros(), packing).reshape(count, -1, columns), width)
+        return runs.reshape(count, panels, rows, packing, width).swapaxes(-1, -2)
+
+    if packing > 1:
+        codes = stored(matrices.codes.dtype, rows, packing * width, words)
     else:
         codes = stored(matrices.codes.dtype, rows, *((width // 2, nibbles) if form == "uint4" else (width, plain)))
     strides = tuple(stride * panels for stride in batch_strides)

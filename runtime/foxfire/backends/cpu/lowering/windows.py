@@ -18,7 +18,7 @@ from foxfire.graph.symbolic import Dim, maximum, minimum, product
 
 # A chunk's table has an address for each tap of each row.
 _MAX_TAPS = 4096
-_CHUNK_VALUES = 1 << 16
+_CHUNK_VALUES = 1 << 18
 
 
 def last_order(rank: int) -> list[int]:
@@ -46,12 +46,11 @@ def window_axes(image: View, found: Window, outputs: Sequence[Dim]) -> list[Wind
     return [WindowAxis(Fixed(taps), *rest) for taps, *rest in zip(found.kernel, *columns, strict=True)]
 
 
-def window_rows(image: View, axes: Sequence[WindowAxis], filler_words: Dim, fill: float = 0) -> WindowRows:
-    """Of an image that is [*groups, batch, *spatial, channel]."""
+def window_rows(image: View, axes: Sequence[WindowAxis], filler: View | None = None) -> WindowRows:
+    """Of an image that is [*groups, batch, *spatial, channel]. Outside it, a tap reads `filler` or else zeros."""
     *groups, image_stride = image.strides[: -1 - len(axes)]
-    return WindowRows(
-        image.address, tuple(groups), image_stride, tuple(axes), filled("float32", [filler_words], fill).address
-    )
+    filler = filler or filled(image.dtype, image.shape[-1:], 0)
+    return WindowRows(image.address, tuple(groups), image_stride, tuple(axes), filler.address)
 
 
 def emit_channelwise(
@@ -59,10 +58,10 @@ def emit_channelwise(
 ) -> None:
     term, out = finish(result, last_order(len(site.out_shape)))
     channels, scratch = out.shape[1], Scratch()
-    block_rows = maximum(1, minimum(256, _CHUNK_VALUES // (channels * rows.taps)))
+    block_rows = maximum(8, minimum(256, _CHUNK_VALUES // (channels * rows.taps)))
     tiling = Tiling(product(channels_last(out).shape[:-1]), channels, block_rows, channels)
     scratch.take(channels * WORD)
-    table = scratch.take(block_rows * rows.taps * 8)
+    table = scratch.take(rows.table_bytes(block_rows))
     site.emitter.step(
         channelwise,
         out,

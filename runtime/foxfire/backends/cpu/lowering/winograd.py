@@ -5,7 +5,7 @@ import math
 from foxfire.backends.cpu.codegen import winograd
 from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK
 from foxfire.backends.cpu.codegen.sweep import Tiling
-from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routine
+from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routines
 from foxfire.backends.cpu.codegen.winograd import Filtering, Scheme
 from foxfire.backends.cpu.lowering import products
 from foxfire.backends.cpu.lowering.constants import constant_view, reader
@@ -62,7 +62,7 @@ def emit_winograd(site: Site, found: Window, scheme: Scheme, term: Term, out: Vi
     assert isinstance(width, int)
     across = [ceil_div(dim, each) for dim, each in zip(out.shape[2:], outputs, strict=True)]
     patch = found._replace(kernel=tuple(axis.size for axis in scheme), strides=outputs)
-    patches = window_rows(image, window_axes(image, patch, across), channels)
+    patches = window_rows(image, window_axes(image, patch, across))
     points, tiles = patches.taps, image.shape[0] * product(across)
     product_bytes = winograd.tile_stride(points, width)
 
@@ -75,7 +75,7 @@ def emit_winograd(site: Site, found: Window, scheme: Scheme, term: Term, out: Vi
     tiling = Tiling(tiles, filters, products.even_blocks(tiles, down, 1), products.even_blocks(filters, shares, width))
     scratch, count = Scratch(), tiling.block_rows
     sizes = (
-        points * count * 8,
+        patches.table_bytes(count),
         points * (count * channels * WORD + ALIGNMENT),
         count * product_bytes,
         math.prod(outputs) * width * WORD,
@@ -93,7 +93,7 @@ def emit_winograd(site: Site, found: Window, scheme: Scheme, term: Term, out: Vi
         channels=channels,
         filters=_filters(site.view(1), scheme, width, emitter.target.panel_width).address,
         width=Fixed(width),
-        routines=(evaluate, tile_routine(integer=False), interpolate),
+        routines=(evaluate, interpolate, *tile_routines(emitter.target, 1, filters)),
         tiling=tiling,
         finish=site.sweep(term, out, channels_last),
         offsets=offsets,

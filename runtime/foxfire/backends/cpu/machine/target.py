@@ -28,6 +28,10 @@ class Target:
         return self.has("f16c") or not self.is_x86
 
     @property
+    def has_vnni(self) -> bool:
+        return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")
+
+    @property
     def lanes(self) -> int:
         """float32 elements in a vector register."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx") else 4

@@ -35,12 +35,12 @@ def _merged_rows(operands: Operands, image: View, found: Window) -> tuple[Window
     """Copies the image with zeros at both ends of its rows, so that each kernel row is one run of memory."""
     site, channels = operands.site, image.shape[-1]
     amounts = [*[(0, 0)] * (image.rank - 2), (found.begins[-1], found.ends[-1]), (0, 0)]
-    dtype, held = ("int16", channels + channels % 2) if operands.left else ("float32", channels)
-    copy = View.fresh(dtype, (*image.shape[:-2], image.shape[-2] + found.begins[-1] + found.ends[-1], held))
-    padded(site.emitter, operands.centred(image), copy.slice(copy.rank - 1, 0, channels), amounts)
+    held = operands.words(channels) * operands.packing
+    copy = View.fresh(operands.dtype, (*image.shape[:-2], image.shape[-2] + found.begins[-1] + found.ends[-1], held))
+    padded(site.emitter, operands.held(image), copy.slice(copy.rank - 1, 0, channels), amounts, operands.zero())
     *axes, last = window_axes(copy, found, site.out_shape[2:])
     depth = operands.words(held) * found.kernel[-1]
-    return window_rows(copy, [*axes, last._replace(taps=Fixed(1), padding=0)], depth), depth
+    return window_rows(copy, [*axes, last._replace(taps=Fixed(1), padding=0)], operands.filler(depth)), depth
 
 
 def _rows(operands: Operands, image: View, found: Window) -> tuple[MatrixRows | WindowRows, Dim]:
@@ -53,7 +53,7 @@ def _rows(operands: Operands, image: View, found: Window) -> tuple[MatrixRows | 
     if isinstance(channels, int) and channels < _FEW_CHANNELS and found.dilations[-1] == 1 and found.kernel[-1] != 1:
         return _merged_rows(operands, image, found)
     image, depth = operands.widened(image), operands.words(channels)
-    return window_rows(image, window_axes(image, found, outputs), depth), depth
+    return window_rows(image, window_axes(image, found, outputs), operands.filler(depth)), depth
 
 
 def _depthwise(operands: Operands, found: Window, bias_at: int | None, finish: Finish) -> None:
@@ -62,7 +62,7 @@ def _depthwise(operands: Operands, found: Window, bias_at: int | None, finish: F
     image = channels_last(operands.input())
     if operands.left and operands.right:
         image, sums = (
-            emitter.compute(operands.centred(image).cast("float32"), image.shape, range(image.rank)),
+            emitter.compute(operands.held(image).cast("float32"), image.shape, range(image.rank)),
             sums.cast("int32"),
         )
         weights = site.values.view(operands.right.codes)
@@ -73,7 +73,7 @@ def _depthwise(operands: Operands, found: Window, bias_at: int | None, finish: F
     else:
         image = emitter.along(image, -1, "float32")
         weights = emitter.copy(site.view(1), [*range(1, image.rank), 0], "float32")
-    rows = window_rows(image, window_axes(image, found, site.out_shape[2:]), image.shape[-1])
+    rows = window_rows(image, window_axes(image, found, site.out_shape[2:]))
     emit_channelwise(site, rows, "add", weights, operands.result(sums, bias_at), finish)
 
 
@@ -92,6 +92,7 @@ def conv(site: Site) -> Anchor:
         return view.split(0, groups, view.shape[0] // groups).permute([0, *range(3, rank + 1), 2, 1])
 
     def emit(finish: Finish) -> None:
+        right = operands.matrices(filters)
         term, out = finish(operands.result(bias_at=bias_at), last_order(rank))
         if (
             groups == 1
@@ -103,7 +104,7 @@ def conv(site: Site) -> Anchor:
         rows, depth = _rows(operands, _by_group(operands.input(), groups), found)
         sweep = site.sweep(term, out, lambda view: _by_group(view, groups))
         pixels = product(channels_last(out).shape[:-1])
-        emit_product(site.emitter, rows, pixels, depth, operands.matrices(filters), (groups,), sweep, out)
+        emit_product(site.emitter, rows, pixels, depth, right, (groups,), sweep, out)
 
     return Anchor(emit)
 
@@ -136,8 +137,6 @@ def conv_transpose(site: Site) -> Anchor:
             axis._replace(step=Fixed(axis.step), tap_stride=parts.strides[-2] * product(found.kernel[index + 1 :]))
             for index, axis in enumerate(window_axes(image, found, site.out_shape[2:]))
         ]
-        emit_channelwise(
-            site, window_rows(image, axes, image.shape[-1]), "add", None, operands.result(bias_at=2), finish
-        )
+        emit_channelwise(site, window_rows(image, axes), "add", None, operands.result(bias_at=2), finish)
 
     return Anchor(emit)

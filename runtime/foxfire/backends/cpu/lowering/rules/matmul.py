@@ -64,10 +64,10 @@ def gemm(site: Site) -> Anchor:
     operands.look_behind(depth_axis=1 - operands.column_axis)
 
     def emit(finish: Finish) -> None:
+        right = operands.matrices(lambda view: _turned(turns_right)(view).pad_rank(before=1))
         y = operands.result() if alpha == 1 else alpha * operands.result()
         if site.has(2) and beta != 0:
             y += site.term(2).widened() if beta == 1 else beta * site.term(2).widened()
-        right = operands.matrices(lambda view: _turned(turns_right)(view).pad_rank(before=1))
         _by_one_matrix(operands, _turned(site.attribute("transA", 0))(operands.input()), right, y, finish)
 
     return Anchor(emit)

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from foxfire.backends.cpu.lowering.constants import filled
 from foxfire.backends.cpu.lowering.site import Anchor, Finish, Site, rule
 from foxfire.backends.cpu.lowering.terms import load, source
 from foxfire.backends.cpu.lowering.views import View
@@ -41,7 +42,9 @@ def pool(site: Site) -> Anchor:
     def emit(finish: Finish) -> None:
         image, result = site.emitter.along(channels_last(site.view()), -1, "float32"), source("float32")
         lowest = np.iinfo(site.dtype()).min if "int" in site.dtype() else -math.inf
-        rows = window_rows(image, window_axes(image, found, outputs), image.shape[-1], lowest if is_max else 0)
+        rows = window_rows(
+            image, window_axes(image, found, outputs), filled("float32", image.shape[-1:], lowest if is_max else 0)
+        )
         if not is_max:
             dims = (
                 dim for axis in zip(site.shape()[2:], outputs, found.begins, found.ends, strict=True) for dim in axis
