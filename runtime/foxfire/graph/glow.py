@@ -108,6 +108,11 @@ def normalize(model: onnx.ModelProto) -> None:
             rewriter.rewrite(node)
         except FoxfireError as error:
             raise error.within(place) from None
+    # Glow never reads an output's declared type, and files declare a comparison as float.
+    compared = {name for node in graph.node if node.op_type == "CmpLTE" for name in node.output}
+    for output in graph.output:
+        if output.name in compared:
+            output.type.tensor_type.elem_type = onnx.TensorProto.BOOL
     if all(each.domain != _DOMAIN for each in model.opset_import):
         model.opset_import.add(domain=_DOMAIN, version=1)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
-from foxfire.passes import folding, fusing, inlining, recomposing, reshaping, simplifying
+from foxfire.passes import folding, fusing, inlining, labels, recomposing, reshaping, simplifying
 from foxfire.passes.driver import Rewriter, remove_dead_code
 from foxfire.passes.gradients import expand_gradients
 from foxfire.passes.narrow import narrow
@@ -38,6 +38,7 @@ def optimize(function: Function, keep: Collection[str] = ()) -> Function:
         folding.fold_constants(budget),
         reshaping.keep_dimensions,
         fusing.fold_batch_norm,
+        labels.number_labels,
     ]
     rewriter.sweep(rules)
     for _ in range(_MAX_ROUNDS):

@@ -36,9 +36,9 @@ TRANSFORMS: dict[str, Transform] = {
 }
 
 
-def score_transform(name: str, dtype: type | None = np.float32) -> Transform:
+def score_transform(name: str) -> Transform:
     check_choice("post_transform", name, TRANSFORMS)
-    return lambda scores: np.asarray(TRANSFORMS[name](scores), dtype)
+    return lambda scores: np.asarray(TRANSFORMS[name](scores), np.float32)
 
 
 def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:

@@ -1,7 +1,7 @@
 """The three tree operators: a Forest, and what each makes of its scores."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,25 +11,35 @@ from foxfire.kernels.checks import check_parallel
 from foxfire.kernels.common import check_choice
 from foxfire.kernels.ml import ml_kernel
 from foxfire.kernels.ml.forest import Forest, forest_of_indexed_nodes, forest_of_labelled_nodes, reals
-from foxfire.kernels.ml.scores import TRANSFORMS, as_rows, both_signs, class_labels, score_transform
+from foxfire.kernels.ml.scores import TRANSFORMS, as_rows, class_labels
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    """`finish` gives the outputs from the forest's scores and the input. A backend may walk the forest itself."""
+    """The transform of the forest's scores plus `base`, in `dtype` or else the input's type.
+
+    A classifier, which has `labels`, first gives that of each row's highest score.
+    """
 
     forest: Forest
-    finish: Callable[[Array, Array], Any]
+    base: Array
+    transform: str
+    labels: Array | None = None
+    dtype: type | None = np.float32
 
-    def __call__(self, x: Array) -> Any:
-        return self.finish(self.forest.scores(as_rows(x)), x)
+    def __post_init__(self) -> None:
+        check_choice("post_transform", self.transform, TRANSFORMS)
+
+    def __call__(self, x: Array) -> Array | tuple[Array, Array]:
+        scores = self.forest.scores(as_rows(x)) + self.base
+        y = TRANSFORMS[self.transform](scores).astype(self.dtype or x.dtype)
+        return y if self.labels is None else (self.labels[scores.astype(y.dtype).argmax(1)], y)
 
 
 @ml_kernel("TreeEnsemble", since=5)
 def tree_ensemble(*, post_transform: int = 0, **attributes: Any) -> Ensemble:
     check_choice("post_transform", post_transform, range(len(TRANSFORMS)))
-    transform = score_transform(list(TRANSFORMS)[post_transform], None)
-    return Ensemble(forest_of_indexed_nodes(attributes), lambda scores, x: transform(scores).astype(x.dtype))
+    return Ensemble(forest_of_indexed_nodes(attributes), np.zeros(1), list(TRANSFORMS)[post_transform], dtype=None)
 
 
 def _base_values(attributes: dict[str, Any], targets: int) -> Array:
@@ -44,8 +54,7 @@ def tree_ensemble_regressor(
     *, aggregate_function: str = "SUM", n_targets: int = 1, post_transform: str = "NONE", **attributes: Any
 ) -> Ensemble:
     forest = forest_of_labelled_nodes(attributes, "target", n_targets, aggregate_function)
-    base, transform = _base_values(attributes, n_targets), score_transform(post_transform)
-    return Ensemble(forest, lambda scores, x: transform(scores + base))
+    return Ensemble(forest, _base_values(attributes, n_targets), post_transform)
 
 
 @ml_kernel("TreeEnsembleClassifier")
@@ -56,18 +65,13 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
     **attributes: Any,
 ) -> Ensemble:
-    labels, transform = class_labels(classlabels_int64s, classlabels_strings), score_transform(post_transform)
+    labels = class_labels(classlabels_int64s, classlabels_strings)
     forest = forest_of_labelled_nodes(attributes, "class", len(labels), "SUM")
-    base, voted = _base_values(attributes, len(labels)), np.unique(forest.vote_targets)
-    # With two classes, converters write one score, which is the second's: a probability or a margin.
-    one_score = len(labels) == 2 and len(voted) == 1
-    is_probability = post_transform in ("NONE", "PROBIT") and (forest.vote_weights >= 0).all()
-
-    def finish(scores: Array, x: Array) -> tuple[Array, Array]:
-        scores = scores + base
-        if one_score:
-            scores = both_signs(scores[:, voted])
-            scores[:, 0] += is_probability
-        return labels[scores.astype(np.float32).argmax(1)], transform(scores)
-
-    return Ensemble(forest, finish)
+    base, voted, weights = _base_values(attributes, len(labels)), np.unique(forest.vote_targets), forest.vote_weights
+    if len(labels) == 2 and len(voted) == 1:
+        # Converters write only the second class's score s. The first's is 1 - s for a probability, and otherwise -s.
+        is_probability = post_transform in ("NONE", "PROBIT") and (weights >= 0).all()
+        base = np.resize(base, 2)[voted] * [-1, 1] + [is_probability, 0]
+        targets, weights = np.tile([0, 1], len(weights)), np.outer(weights, [-1, 1]).ravel()
+        forest = replace(forest, vote_starts=2 * forest.vote_starts, vote_targets=targets, vote_weights=weights)
+    return Ensemble(forest, base, post_transform, labels)

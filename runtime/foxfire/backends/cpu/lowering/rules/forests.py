@@ -1,0 +1,101 @@
+"""Tree ensembles."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from foxfire.backends.cpu.codegen.forests import BRANCH, SCORE_BYTES, TREES_AT_ONCE, VOTE, Trees, walk_forest
+from foxfire.backends.cpu.codegen.operations import TYPES
+from foxfire.backends.cpu.lowering.emitter import Emitter
+from foxfire.backends.cpu.lowering.site import Site, Standalone, require, rule
+from foxfire.backends.cpu.lowering.terms import apply, load
+from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.machine.calls import Address
+from foxfire.backends.cpu.program.items import Constant, Step
+from foxfire.dtypes import Array
+from foxfire.graph.symbolic import ceil_div, maximum, minimum
+from foxfire.kernels.binding import prepare
+from foxfire.kernels.ml.forest import Forest
+from foxfire.kernels.ml.trees import Ensemble
+
+# Enough rows to use a group of trees well while it is in the cache.
+_ROWS_IN_CHUNK = 128
+
+
+def _stored(array: Array) -> Address:
+    return Address(Constant(array.nbytes, lambda: np.ascontiguousarray(array).view(np.uint8)))
+
+
+def _packed(forest: Forest, feature_bytes: int) -> Trees:
+    def in_bytes(places: Array) -> Array:
+        return np.where(places < 0, places, places * BRANCH.itemsize)
+
+    branches = np.zeros(len(forest.features), BRANCH)
+    branches["children"] = in_bytes(forest.children[:, [1, 0, 2, 3]])
+    branches["threshold"], branches["feature"] = forest.thresholds, forest.features * feature_bytes
+    # A classifier's leaf often votes 0 for all classes but one.
+    counted = (forest.vote_weights != 0) | (forest.aggregate in ("MIN", "MAX"))
+    votes = np.zeros(counted.sum(), VOTE)
+    votes["weight"], votes["target"] = forest.vote_weights[counted], forest.vote_targets[counted] * SCORE_BYTES
+    # The last group is filled with trees of one leaf that has no votes.
+    starts = np.append(np.append(0, counted.cumsum())[forest.vote_starts], len(votes))
+    roots = np.append(in_bytes(forest.roots), np.full(-len(forest.roots) % TREES_AT_ONCE, ~(len(starts) - 2)))
+    return Trees._make([_stored(roots), len(roots), *map(_stored, (branches, starts, votes)), forest.aggregate])
+
+
+def _softmax(emitter: Emitter, scores: View) -> View:
+    weights = apply("exp", load(scores) - load(emitter.reduce("row_max", load(scores), scores.shape, [1])))
+    return emitter.compute(weights / load(emitter.reduce("row_sum", weights, scores.shape, [1])), scores.shape)
+
+
+_TRANSFORMS: dict[str, Callable[[Emitter, View], View]] = {
+    "NONE": lambda emitter, scores: scores,
+    "SOFTMAX": _softmax,
+    "LOGISTIC": lambda emitter, scores: emitter.compute(1 / (1 + apply("exp", -load(scores))), scores.shape),
+}
+
+
+@rule("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", "not PROBIT or SOFTMAX_ZERO", "ai.onnx.ml")
+def tree_ensemble(site: Site) -> Standalone:
+    ensemble = prepare(site.node, site.opset, {})
+    assert isinstance(ensemble, Ensemble)
+    forest, labels, result = ensemble.forest, ensemble.labels, site.node.outputs[-1]
+    site.require_types(("float32", "float64", "int32", "int64"))
+    require(ensemble.transform in _TRANSFORMS, f"another post_transform than {ensemble.transform}")
+    require(
+        np.isfinite(forest.vote_weights).all() and not np.isnan(forest.thresholds).any(), "numbers that are not NaN"
+    )
+    require(0 < len(forest.features) * BRANCH.itemsize < 2**31 and forest.vote_weights.any(), "branches and votes")
+    require(site.values.shape(result)[1] == forest.targets, "n_targets")
+
+    def emit() -> list[View]:
+        emitter, x = site.emitter, site.view()
+        x = emitter.along(x.pad_rank(before=2 - x.rank), 1, x.dtype)
+        rows = x.shape[0]
+        scores, winners = View.fresh(site.values.dtype(result), [rows, forest.targets]), View.fresh("int64", [rows])
+        rows_in_chunk = maximum(1, minimum(_ROWS_IN_CHUNK, ceil_div(rows, emitter.threads)))
+        emitter.step(
+            walk_forest,
+            scores,
+            ceil_div(rows, rows_in_chunk),
+            rows_in_chunk * forest.targets * SCORE_BYTES,
+            trees=_packed(forest, TYPES[x.dtype].size),
+            x=x.address,
+            row_bytes=x.strides[0],
+            x_type=x.dtype,
+            rows=rows,
+            rows_in_chunk=rows_in_chunk,
+            targets=forest.targets,
+            divisor=len(forest.roots) if forest.aggregate == "AVERAGE" else 1,
+            base=_stored(np.resize(ensemble.base, forest.targets)),
+            out=scores.address,
+            out_type=scores.dtype,
+            labels=None if labels is None else _stored(labels),
+            winners=None if labels is None else winners.address,
+        )
+        step = emitter.items[-1]
+        assert isinstance(step, Step)
+        step.writes += (winners.buffer,) * (labels is not None)
+        return [winners] * (labels is not None) + [_TRANSFORMS[ensemble.transform](emitter, scores)]
+
+    return Standalone(emit)
