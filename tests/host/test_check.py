@@ -78,6 +78,17 @@ def test_fallback_to_the_interpreter_on_cpu(gate, devices, status, line):
     assert bool(report.nodes[1].reason) == (line[0] != Support.NATIVE)
 
 
+def test_a_node_that_a_cut_leaves_without_its_shape_moves_off_a_cpu_that_may_not_emulate():
+    model = model_of("""g (float[N,6] x, float[N,2,3] like) => (float[N,2,3] y) {
+        [shape] s = Shape(like)
+        [reshape] y = Reshape(x, s)
+    }""")
+    assert foxfire.check(model, devices=["cpu:fallback=off"]).status == Status.SUCCESS
+    assert foxfire.check(model, devices=["cpu:ops=Reshape", "interpreter"]).status == Status.FALLBACK
+    report = foxfire.check(model, devices=["cpu:ops=Reshape,fallback=off", "interpreter"])
+    assert (report.status, lines(report)["reshape"]) == (Status.SUCCESS, (Support.NATIVE, "interpreter0"))
+
+
 def test_a_device_takes_a_branch_only_with_all_that_is_in_it():
     model = model_of("""g (bool c, float[1] x) => (float[1] y) {
         y = If(c) <then_branch = a () => (float[1] p) { p = Neg(x) }, else_branch = b () => (float[1] q) { q = Abs(x) }>

@@ -1,26 +1,26 @@
 """Everything that a load does before it compiles, which is also the whole of a compatibility check."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from foxfire.backends.protocol import Verdict
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function, all_graphs, needed_nodes, origins, subgraphs
-from foxfire.graph.function import place as place_of
+from foxfire.graph.function import Function, needed_nodes, origins
 from foxfire.graph.rows import why_not_batchable
 from foxfire.host.device import DeviceManager, Footprint
 from foxfire.host.filling import Devices, Partition
 from foxfire.host.partitioner import Partitioner
 from foxfire.host.pieces import Cutter
 from foxfire.host.plan import Plan
-from foxfire.kernels.engine import RUNTIME, is_engine
+from foxfire.host.survey import Fate, Survey
 from foxfire.passes import optimize
 from foxfire.report import NodeReport, PartitionReport, Report, Support
 
 _WORST_FIRST = (Support.UNSUPPORTED, Support.EMULATED, Support.NATIVE)
+_MAX_ATTEMPTS = 16
 
 
 @dataclass(frozen=True)
@@ -30,36 +30,17 @@ class Placement:
     footprints: Mapping[DeviceManager, Footprint] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Fate:
-    """How and where one node of the optimised graph runs."""
-
-    verdict: Verdict
-    device: str | None = None
-    partition: int | None = None
-
-
 def place(function: Function, devices: Devices, plan: Plan) -> Placement:
     """A node that no device takes, a lack of memory and a bad plan are all told by the report."""
     originals = {str(node.name): node for node in function.graph}
     cutter = Cutter(_optimize(function, originals, devices, plan))
-    takers, fates = _survey(cutter, _by_preference(devices), function, originals)
-    partitions: list[Partition] = []
-    fault = None
-    if all(takers.values()):
-        try:
-            partitions = Partitioner(cutter, devices, takers).partition(plan, originals)
-        except FoxfireError as error:
-            fault = error
+    survey = Survey(cutter, _by_preference(devices), function, originals)
+    partitions, fault = _partition(cutter, devices, survey, plan, originals)
     footprints: dict[DeviceManager, Footprint] = defaultdict(Footprint)
-    for index, partition in enumerate(partitions):
-        piece, first = partition.piece, partition.devices[0]
-        verdicts = cutter.assess(piece, first).verdicts
-        for node, copy in zip(piece.nodes, piece.function.graph, strict=True):
-            fates[node] = _Fate(verdicts[copy], first.name, index)
+    for partition in partitions:
         for device in partition.devices:
-            footprints[device] += cutter.footprint(piece, device)
-    nodes = _report_nodes(function, fates)
+            footprints[device] += cutter.footprint(partition.piece, device)
+    nodes = _report_nodes(function, survey.fates(partitions))
     status, message = (fault.status, fault.message) if fault else _summarise(nodes)
     memory = sum(each.total for each in footprints.values() or [cutter.footprint(cutter.whole, devices[0])])
     obstacle = why_not_batchable(cutter.function)
@@ -93,50 +74,26 @@ def _by_preference(devices: Devices) -> Devices:
     return tuple(sorted(devices, key=ranks.__getitem__))
 
 
-def _survey(
-    cutter: Cutter, devices: Devices, function: Function, originals: Mapping[str, ir.Node]
-) -> tuple[dict[ir.Node, Devices], dict[ir.Node, _Fate]]:
-    """The devices that take each node, and its fate on the first of them or why there is none."""
-    assessed = {device: cutter.assess(cutter.whole, device).verdicts for device in devices}
-    impossible = dict(cutter.shapes.contradictions())
-    takers, fates = {}, {}
-    for node in cutter.nodes:
-        verdicts = {device: _restrict(assessed[device][node], device, node, function, originals) for device in devices}
-        if error := impossible.get(node):
-            reason = error.message.removeprefix(f"{place_of(node)}: ")
-            verdicts = dict.fromkeys(devices, Verdict(Support.UNSUPPORTED, reason, error.status))
-        takers[node] = tuple(device for device in devices if verdicts[device].support is not Support.UNSUPPORTED)
-        if takers[node]:
-            fates[node] = _Fate(verdicts[takers[node][0]], takers[node][0].name)
-        else:
-            # The others would only advise adding the device that has just refused an Engine.
-            judges = [each for each in devices if is_engine(node) and each.spec.backend == RUNTIME] or devices
-            reasons = "; ".join(dict.fromkeys(verdicts[judge].reason for judge in judges))
-            fates[node] = _Fate(replace(verdicts[judges[0]], reason=reasons))
-    return takers, fates
+def _partition(
+    cutter: Cutter, devices: Devices, survey: Survey, plan: Plan, node_names: Collection[str]
+) -> tuple[list[Partition], FoxfireError | None]:
+    """No partitions if some node has no device, or with the fault that prevents them."""
+    for _ in range(_MAX_ATTEMPTS):
+        if not all(survey.takers.values()):
+            return [], None
+        try:
+            partitions = Partitioner(cutter, devices, survey.takers).partition(plan, node_names)
+        except FoxfireError as error:
+            return [], error
+        if survey.confirm(partitions):
+            return partitions, None
+    message = "each cut hides shapes that some device needs; allow fallback, or give a plan"
+    return [], FoxfireError(Status.UNSUPPORTED_SHAPE, message)
 
 
-def _restrict(
-    verdict: Verdict, device: DeviceManager, node: ir.Node, function: Function, originals: Mapping[str, ir.Node]
-) -> Verdict:
-    """A backend's verdict, narrowed by what the device's specification allows."""
-    reason = ""
-    if verdict.support is Support.EMULATED and not device.spec.fallback:
-        reason = f"device {device.name!r} has fallback=off: {verdict.reason}"
-    elif verdict.support is not Support.UNSUPPORTED and device.spec.ops is not None:
-        source = originals.get(origins(node)[0], node)
-        inner = [each for top in subgraphs(node).values() for graph in all_graphs(top) for each in graph]
-        # The operators inside a function are allowed by the function's name or by their own.
-        inlined = source.op_identifier() in function.model.functions and node.op_type in device.spec.ops
-        kinds = [node.op_type if inlined else source.op_type, *(each.op_type for each in inner)]
-        if missing := [kind for kind in kinds if kind not in device.spec.ops]:
-            reason = f"device {device.name!r} does not take {missing[0]}"
-    return Verdict(Support.UNSUPPORTED, reason, Status.UNSUPPORTED_OPERATOR) if reason else verdict
-
-
-def _report_nodes(function: Function, fates: Mapping[ir.Node, _Fate]) -> tuple[NodeReport, ...]:
+def _report_nodes(function: Function, fates: Mapping[ir.Node, Fate]) -> tuple[NodeReport, ...]:
     """One line for each of the model's own nodes. One that became several has the worst of their fates."""
-    heirs: dict[str, list[_Fate]] = defaultdict(list)
+    heirs: dict[str, list[Fate]] = defaultdict(list)
     for node, fate in fates.items():
         for name in origins(node):
             heirs[name].append(fate)
@@ -148,7 +105,7 @@ def _report_nodes(function: Function, fates: Mapping[ir.Node, _Fate]) -> tuple[N
             fate = min(heirs[node.name], key=lambda each: _WORST_FIRST.index(each.verdict.support))
         else:
             reason = "folded away at load" if node in needed else "dead: no output depends on it"
-            fate = _Fate(Verdict(Support.NATIVE, reason))
+            fate = Fate(Verdict(Support.NATIVE, reason))
         verdict = fate.verdict
         reports.append(
             NodeReport(
