@@ -11,7 +11,7 @@ from foxfire.graph.loader import load
 from foxfire.graph.writer import to_proto
 from foxfire.kernels import registry
 from foxfire.passes import optimize
-from tests.support.graphs import make_model, parse_model, refused, run_model
+from tests.support.graphs import define, doubling, make_model, parse_model, refused, run_model
 
 X = {"x": np.array([[1, -2], [3, 4]], np.float32)}
 WEIGHTS = {
@@ -139,10 +139,6 @@ def test_batch_norm_folds_into_a_convolution_that_nothing_else_reads(channels, o
     np.testing.assert_allclose(run_model(model, feed)[0], run_as_written(load(model), feed)[0], rtol=1e-5)
 
 
-def define(signature, body, opset=21):
-    return f'<domain: "test", opset_import: ["": {opset}, "test": 1]> {signature} {{ {body} }}'
-
-
 SCALE = define("Scale <by: float = 2.0> (p) => (q)", "f = Constant<value_float: float = @by>() q = Mul(p, f)")
 CALLS = {
     "attributes and defaults": ("a = test.Scale<by = 3.0>(x) y = test.Scale(a)", SCALE, 6 * X["x"]),
@@ -180,11 +176,6 @@ CALLS = {
 @pytest.mark.parametrize(("body", "functions", "expected"), CALLS.values(), ids=CALLS)
 def test_local_functions(backend, body, functions, expected):
     np.testing.assert_allclose(run_model(graph(body, functions=functions), X, backend)[0], expected, rtol=1e-6)
-
-
-def doubling(depth):
-    calls = (define(f"F{i} (p) => (q)", f"h = test.F{i + 1}(p) q = test.F{i + 1}(h)") for i in range(depth))
-    return "".join(calls) + define(f"F{depth} (p) => (q)", "q = Neg(p)")
 
 
 BAD_FUNCTIONS = {

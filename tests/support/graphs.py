@@ -43,6 +43,17 @@ def parse_model(text, opset=OPSET, **weights):
     return model
 
 
+def define(signature, body, opset=OPSET):
+    """The text of a function in the domain `test`."""
+    return f'<domain: "test", opset_import: ["": {opset}, "test": 1]> {signature} {{ {body} }}'
+
+
+def doubling(depth):
+    """The text of functions that make test.F0 stand for 2 ** depth nodes."""
+    calls = (define(f"F{i} (p) => (q)", f"h = test.F{i + 1}(p) q = test.F{i + 1}(h)") for i in range(depth))
+    return "".join(calls) + define(f"F{depth} (p) => (q)", "q = Neg(p)")
+
+
 def external_tensor(name, code, shape, location, **entries):
     tensor = onnx.TensorProto(name=name, data_type=code, dims=shape, data_location=onnx.TensorProto.EXTERNAL)
     for key, value in {"location": location, **entries}.items():

@@ -168,8 +168,9 @@ class GraphReader:
         opset = self._opsets.get(domain)
         if opset is None:
             raise FoxfireError(Status.INVALID_MODEL, f"the model imports no opset of domain {domain or 'ai.onnx'!r}")
-        if not 1 <= opset <= (newest := _NEWEST_OPSETS.get(domain, 2**31 - 1)):
-            message = f"opset {opset} of domain {domain or 'ai.onnx'!r} is not supported; the newest is {newest}"
+        newest = _NEWEST_OPSETS.get(domain, 2**31 - 1)
+        if not 1 <= opset <= newest:
+            message = f"opset {opset} of domain {domain or 'ai.onnx'!r} is not supported; they go from 1 to {newest}"
             raise FoxfireError(Status.UNSUPPORTED_VERSION, message)
         return opset
 
