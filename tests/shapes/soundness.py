@@ -12,8 +12,8 @@ from foxfire.graph.symbolic import compile_dims, symbols_of
 SHAPE_FAULTS = (Status.INVALID_SHAPE, Status.MISMATCHING_SHAPE)
 
 
-def disagreements(function, shapes, feed):
-    """Runs node by node, until a guard fails or a node refuses."""
+def disagreements(function, shapes, feed, *, strict=False):
+    """Runs node by node, until a guard fails or a node refuses. With `strict`, neither may happen."""
     values = {value: value.const_value.numpy() for value in function.graph.initializers.values()}
     values |= {value: (function.defaults | feed)[value.name] for value in function.graph.inputs}
 
@@ -30,12 +30,12 @@ def disagreements(function, shapes, feed):
         try:
             results = BoundNode(node, function)([values[each] for each in reads(node)], RunContext())
         except FoxfireError as error:
-            if shapes.has_rule(node) and not failed and error.status in SHAPE_FAULTS:
+            if strict or (shapes.has_rule(node) and not failed and error.status in SHAPE_FAULTS):
                 yield f"unguarded: {error}"
             return
         if failed:
             # With nothing to compute, a kernel may not notice that its inputs disagree.
-            if not failed[0].assumed and all(np.size(values[each]) for each in reads(node)):
+            if strict or (not failed[0].assumed and all(np.size(values[each]) for each in reads(node))):
                 yield f"needless: {failed[0].error(node, evaluate(failed[0].dims))}"
             return
         values.update(zip(node.outputs, results, strict=True))

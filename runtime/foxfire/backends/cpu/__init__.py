@@ -13,6 +13,7 @@ from foxfire.backends.cpu.program.runner import CompiledFunction
 from foxfire.backends.protocol import Assessment, Executable, Verdict
 from foxfire.graph.function import Function, origins
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
+from foxfire.passes.decompose import decompose
 from foxfire.report import Support
 
 __all__ = ["create", "native_operators"]
@@ -30,7 +31,7 @@ class CpuBackend:
         self._target, self._threads, self._pool, self._cores = target, threads, pool, cores
 
     def assess(self, function: Function) -> Assessment:
-        lowering = choose_recipes(function, self._target)
+        lowering = choose_recipes(decompose(function), self._target)
         tensors = [value.const_value for value in function.graph.initializers.values() if value.const_value is not None]
         if not lowering.reasons and all(tensor.size <= SMALL_TENSOR_ELEMENTS for tensor in tensors):
             # The steps would tell nothing more, and ONNXIFI clients ask about one node at a time.
@@ -47,6 +48,7 @@ class CpuBackend:
         return Assessment(verdicts, weight_bytes(lowered))
 
     def compile(self, function: Function) -> Executable:
+        function = decompose(function)
         lowered = lower(function, self._target, self._threads)
         pool = shared_pool(self._pool, self._threads, self._cores)
         return CompiledFunction(lowered, function, Resources(lowered, self._target, pool))

@@ -1,0 +1,118 @@
+"""Seeded graphs that move, merge and mix the axes of two inputs in the ways that exporters do."""
+
+import numpy as np
+
+from foxfire import FoxfireError
+from foxfire.backends.interpreter.executable import InterpretedFunction
+from foxfire.backends.protocol import RunContext
+from foxfire.graph.loader import load
+from tests.support.graphs import parse_model
+
+WIDTH = 4
+
+
+def interpret(function, feed):
+    """The outputs of a Function just as it stands, or None if it refuses the feed."""
+    try:
+        return list(
+            InterpretedFunction(function, 1).run(feed, [s.name for s in function.outputs], RunContext()).values()
+        )
+    except FoxfireError:
+        return None
+
+
+def feed_of(rows, length, seed=0):
+    rng = np.random.default_rng([rows, length, seed])
+    return {name: rng.standard_normal((rows, length, WIDTH), np.float32) for name in ("a", "b")}
+
+
+class RandomModel:
+    """Grows a graph by steps that its example input survives."""
+
+    def __init__(self, rng, steps):
+        self.rng, self.lines, self.weights = rng, [], {}
+        self.example = feed_of(2, 3)
+        self.shapes = {name: array.shape for name, array in self.example.items()}
+        for _ in range(steps):
+            self.grow(self.step)
+
+    @property
+    def last(self):
+        return next(reversed(self.shapes))
+
+    def function(self, output=None):
+        signature = f"g (float[N,S,{WIDTH}] a, float[N,S,{WIDTH}] b) => (y)"
+        text = f"{signature} {{ {' '.join(self.lines)} y = Identity({output or self.last}) }}"
+        return load(parse_model(text, **self.weights))
+
+    def grow(self, step):
+        kept = len(self.lines)
+        name = step(self.last if self.rng.random() < 0.85 else self.rng.choice(list(self.shapes)))
+        results = interpret(self.function(name), self.example)
+        if results and results[0].ndim and 0 < results[0].size < 2000:
+            self.shapes[name] = results[0].shape
+        else:
+            del self.lines[kept:]
+
+    def node(self, operator, *inputs):
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        self.lines.append(f"v{len(self.lines)} = {operator}({', '.join(names)})")
+        return f"v{len(self.lines) - 1}"
+
+    def constant(self, given):
+        self.weights[f"w{len(self.weights)}"] = np.asarray(given)
+        return f"w{len(self.weights) - 1}"
+
+    def normal(self, *shape):
+        return np.random.default_rng(self.rng.getrandbits(32)).standard_normal(shape, np.float32)
+
+    def dims(self, x, start, end=99):
+        return self.node(f"Shape<start={start}, end={end}>", x)
+
+    def step(self, x):
+        rng, node, dims, shape = self.rng, self.node, self.dims, self.shapes[x]
+        axis, other, rank = rng.randrange(len(shape)), rng.choice(list(self.shapes)), len(shape)
+        order, join = rng.sample(range(rank), rank), "Concat<axis=0>"
+        start, stop = rng.choice([0, 0, 1, -1, -2]), rng.choice([1, 2, -1, 2**63 - 1, 2**63 - 1])
+
+        def count():
+            return node("Gather", dims(other, 0), rng.randrange(len(self.shapes[other])))
+
+        def product():
+            return node("MatMul", x, self.normal(shape[-1], WIDTH))
+
+        def flat_product():
+            flat = node("Gemm", node("Reshape", x, [-1, shape[-1]]), self.normal(shape[-1], WIDTH), self.normal(WIDTH))
+            return node("Reshape", flat, node(join, dims(x, 0, -1), [WIDTH]))
+
+        choices = [
+            *[product] * 3,
+            flat_product,
+            lambda: node("Tanh", x),
+            lambda: node(rng.choice(["Add", "Mul", "Max"]), x, other),
+            lambda: node("Add", x, self.normal(shape[axis], *[1] * (rank - 1 - axis))),
+            lambda: node("MatMul", x, node(f"Transpose<perm={[*range(rank - 2), rank - 1, rank - 2]}>", x)),
+            lambda: node("MatMul", x, other),
+            lambda: node(f"Softmax<axis={axis}>", x),
+            lambda: node(f"LayerNormalization<axis={axis}>", x, self.normal(1)),
+            lambda: node(f"ReduceSum<keepdims={rng.randrange(2)}>", x, [axis]),
+            lambda: node("CumSum", x, axis),
+            lambda: node(f"Transpose<perm={order}>", x),
+            lambda: node(f"Concat<axis={axis}>", x, rng.choice([x, other])),
+            lambda: node(f"Flatten<axis={axis}>", x),
+            lambda: node("Unsqueeze", x, [axis]),
+            lambda: node("Reshape", x, node(join, dims(x, 0, axis), [-1], dims(x, axis + 2))),
+            lambda: node("Reshape", x, node(join, dims(x, 0, axis), rng.choice([[2, -1], [-1, 2]]), dims(x, axis + 1))),
+            lambda: node("Reshape", x, dims(other, 0)),
+            lambda: node("Reshape", x, [0] * axis + [-1]),
+            lambda: node("Slice", x, [start], [stop], [axis], [rng.choice([1, 1, 1, 2, -1])]),
+            lambda: node("Slice", x, [0], node("Unsqueeze", count(), [0]), [axis]),
+            lambda: node(f"Gather<axis={axis}>", x, rng.choice([0, [-1], [1, 0]])),
+            lambda: node("Pad", x, [rng.choice([0, 1, -1]), rng.choice([0, 1])], "", [axis]),
+            lambda: node("Tile", x, [1 + (each == axis) for each in range(rank)]),
+            lambda: node("Add", x, node("Expand", self.normal(1), dims(other, 0))),
+            lambda: node("Div", x, node("Cast<to=1>", count())),
+            lambda: node("Add", x, node("Unsqueeze", node("Cast<to=1>", node("Range", 0, count(), 1)), [-1])),
+            lambda: node(f"GatherElements<axis={axis}>", x, node(f"ArgMax<axis={axis}>", other)),
+        ]
+        return rng.choice(choices)()
