@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -18,7 +18,7 @@ from foxfire_server.status import abort
 _SIDE_THREADS = 8
 _PENDING_CALLS = 1 << 16  # gRPC cancels calls that it has received beyond this, before we can refuse them properly.
 
-Handler = grpc.RpcMethodHandler
+Handler: TypeAlias = grpc.RpcMethodHandler
 
 
 class _AdmittedPool(ThreadPoolExecutor):

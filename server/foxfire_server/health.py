@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Collection
+from typing import TypeAlias
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -14,7 +15,7 @@ SERVICE_NAME: str = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 METHODS = frozenset(f"/{SERVICE_NAME}/{name}" for name in ("Check", "Watch"))
 MAX_WATCHERS = 1024
 
-_Response = health_pb2.HealthCheckResponse
+_Response: TypeAlias = health_pb2.HealthCheckResponse
 _Send = Callable[[_Response | None], None]  # None ends the call.
 
 

@@ -25,7 +25,7 @@ _HOP_HEADERS = ("connection", "date", "expect", "keep-alive", "server", "transfe
 
 def app(arguments: Mapping[str, Any]) -> Any:
     """`models` is a PATH of `foxfire serve`, or a list of them, that every node can read. `threads` is per replica."""
-    counts = _DEFAULTS | dict(arguments)
+    counts: dict[str, Any] = {**_DEFAULTS, **arguments}
     models = counts.pop("models", None)
     if not models or counts.keys() != _DEFAULTS.keys():
         message = f"expected models=PATH, and optionally replicas=N and threads=N, got {sorted(arguments)}"

@@ -1,5 +1,7 @@
 """Decodes the attributes and declared types of a model."""
 
+from typing import cast
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -108,7 +110,7 @@ def read_type(proto: onnx.TypeProto, depth: int = 0) -> tuple[ir.TypeProtocol | 
         return (tensor_type(declared.elem_type) if declared.elem_type else None), shape
     if kind == "map_type":
         element, _ = read_type(proto.map_type.value_type, depth + 1)
-        return element and MapType(tensor_type(proto.map_type.key_type).dtype, element), None
+        return cast(ir.TypeProtocol, element and MapType(tensor_type(proto.map_type.key_type).dtype, element)), None
     if kind not in ("sequence_type", "optional_type"):
         raise FoxfireError(Status.UNSUPPORTED_DATATYPE, f"values of {kind} are not supported")
     element, shape = read_type(getattr(proto, kind).elem_type, depth + 1)

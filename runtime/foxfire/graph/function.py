@@ -34,7 +34,7 @@ class Function:
 
 def publish(model: ir.Model, defaults: Mapping[str, Value]) -> Function:
     """The Function of a finished model. Defaults for inputs that it lacks are dropped."""
-    kept = {str(value.name): defaults[value.name] for value in model.graph.inputs if value.name in defaults}
+    kept = {str(value.name): defaults[str(value.name)] for value in model.graph.inputs if value.name in defaults}
 
     def specs(values: Iterable[ir.Value]) -> tuple[ValueSpec, ...]:
         return tuple(ValueSpec(str(v.name), value_type(v.type, v.shape), v.name not in kept) for v in values)
@@ -44,12 +44,14 @@ def publish(model: ir.Model, defaults: Mapping[str, Value]) -> Function:
 
 def constant(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
     """A new constant, which belongs to no graph yet."""
-    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+    return ir.Value(
+        name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+    )
 
 
 def make_constant(value: ir.Value, tensor: ir.TensorProtocol, graph: ir.Graph) -> None:
     """Turn a value that no node computes into a constant of `graph`."""
-    value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+    value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     graph.initializers.add(value)
 
 

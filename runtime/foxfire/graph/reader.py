@@ -22,6 +22,7 @@ from foxfire.limits import LIMITS
 
 Scope = ChainMap[str, ir.Value]
 _NEWEST_OPSETS = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
+_NEWEST_OPSETS["ai.foxfire"] = 1
 
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -58,7 +58,7 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
         tuple(map(parameter, source.outputs)),
         range(source.min_input, source.max_input + 1),
         range(source.min_output, source.max_output + 1),
-        {name: int(each.type) for name, each in source.attributes.items()},
+        {name: int(each.type) for name, each in source.attributes.items()},  # type: ignore[call-overload]
         tuple(name for name, each in source.attributes.items() if each.required),
         any(each.option == _Option.Variadic for each in source.outputs),
     )
@@ -73,7 +73,7 @@ def value_type(declared: ir.TypeProtocol | None, shape: ir.Shape | None = None) 
     if isinstance(declared, ir.OptionalType):
         return ValueType("optional", element=value_type(declared.elem_type, shape))
     dims = None if shape is None else tuple(dim if isinstance(dim, int) else dim.value for dim in shape)
-    return ValueType("tensor", 0 if declared is None else int(declared.dtype), dims)
+    return ValueType("tensor", 0 if declared is None else int(declared.dtype or 0), dims)
 
 
 @dataclass(unsafe_hash=True)
@@ -85,7 +85,7 @@ class MapType:
     denotation: str | None = None
 
     @property
-    def dtype(self) -> ir.DataType:
+    def dtype(self) -> ir.DataType | None:
         return self.elem_type.dtype
 
 

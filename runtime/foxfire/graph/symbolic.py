@@ -222,7 +222,7 @@ def product(dims: Iterable[Dim]) -> Dim:
             rest.append(dim)
         else:
             constant *= dim
-    return math.prod(rest, start=constant)  # type: ignore[arg-type]
+    return math.prod(rest, start=constant)
 
 
 @functools.lru_cache(4096)  # The layers of a model ask the same again and again.

@@ -81,7 +81,7 @@ def _write_type(declared: ir.TypeProtocol, shape: ir.Shape | None) -> onnx.TypeP
     if isinstance(declared, ir.OptionalType):
         return helper.make_optional_type_proto(_write_type(declared.elem_type, shape))
     dims = None if shape is None else [dim if isinstance(dim, int) else dim.value for dim in shape]
-    return helper.make_tensor_type_proto(int(declared.dtype), dims)
+    return helper.make_tensor_type_proto(int(declared.dtype or 0), dims)
 
 
 def write_node(node: ir.Node) -> onnx.NodeProto:
@@ -156,4 +156,4 @@ def _opsets(function: Function) -> dict[str, int]:
 
 def _since(domain: str, op_type: str, opset: int) -> int | None:
     schema = find_schema(domain, op_type, opset)
-    return schema and schema.source.since_version
+    return schema.source.since_version if schema else None

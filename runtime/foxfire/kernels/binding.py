@@ -27,7 +27,7 @@ _STATUSES: dict[type[Exception], Status] = {
     TypeError: Status.MISMATCHING_DATATYPE,
     AttributeError: Status.MISMATCHING_DATATYPE,
 }
-_FAULTS = (FoxfireError, *_STATUSES)
+_FAULTS: tuple[type[Exception], ...] = (FoxfireError, *_STATUSES)
 _SHAPE_WORDS = ("shape", "broadcast", "dimension", "unpack")
 
 

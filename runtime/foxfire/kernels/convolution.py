@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.kernels.common import along, check_choice, full, in_float32, ints, mismatch, zero_of
+from foxfire.kernels.common import along, check_choice, full, in_float32, index_on, ints, mismatch, zero_of
 from foxfire.kernels.linalg import matmul
 from foxfire.kernels.registry import kernel
-from foxfire.kernels.windows import AUTO_PADS, Axis, Ints, extent, padded, patches, per_axis, slide, taps
+from foxfire.kernels.windows import AUTO_PADS, Axis, Ints, extent, inside, padded, patches, per_axis, slide, taps
 from foxfire.limits import check_tensor_size
 
 # A convolution copies about this many elements of its windows at a time, or one row of them if that is more.
@@ -61,7 +61,7 @@ def conv(
     images = max(1, band // rows)
     for image in range(0, len(x), images):
         for top in range(0, rows, band):
-            block = windows[(slice(image, image + images), ..., slice(top, top + band), *[slice(None)] * (x.ndim - 3))]
+            block = windows[image : image + images][index_on(windows.ndim - x.ndim + 2, slice(top, top + band))]
             columns = np.ascontiguousarray(block).reshape(len(block), group, depth, -1)
             np.matmul(filters, columns, out=y[image : image + images, ..., top * row : (top + band) * row])
     return _add_bias(y.reshape(shape), bias)
@@ -72,8 +72,8 @@ def _overlap_add(columns: Array, axes: Sequence[Axis]) -> Array:
     dims = [max(axis.reach, axis.before + axis.size) for axis in axes]
     y = full((*columns.shape[:2], *dims), zero_of(columns.dtype), columns.dtype)
     for offsets, tap in taps(axes) if columns.size else ():
-        y[(..., *tap)] += columns[:, :, *offsets]
-    return y[(..., *(slice(axis.before, axis.before + axis.size) for axis in axes))]
+        y[(..., *tap)] += columns[:, :, *offsets]  # type: ignore[arg-type]
+    return y[inside(axes)]
 
 
 @kernel("ConvTranspose")

@@ -1,6 +1,7 @@
 """Operators that choose and pool a detector's boxes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def _suppress(corners: Array, candidates: Array, most: int, threshold: float) ->
         block = block[~_overlaps(corners[:, kept], corners[:, block], threshold).any(0)]
         beats = np.triu(_overlaps(corners[:, block], corners[:, block], threshold), 1)
         # Each round settles at least one more box, and the greedy choice is the only fixed point.
-        alive = np.ones(len(block), bool)
+        alive: Any = np.ones(len(block), bool)
         while not np.array_equal(alive, survivors := ~beats[alive].any(0)):
             alive = survivors
         kept = np.concatenate([kept, block[alive]])

@@ -82,10 +82,10 @@ def _binary(function: np.ufunc, itemsize: int | None = None) -> Callable[[Array,
 
 for _name, (_since, _function) in _UNARY.items():
     kernel(_name, since=_since)(_unary(_function))
-for _name, (_since, _function) in _BINARY.items():
-    kernel(_name, since=_since)(_binary(_function))
-for _name, (_since, _function) in _PREDICATES.items():
-    kernel(_name, since=_since)(_binary(_function, itemsize=1))
+for _name, (_since, _operation) in _BINARY.items():
+    kernel(_name, since=_since)(_binary(_operation))
+for _name, (_since, _predicate) in _PREDICATES.items():
+    kernel(_name, since=_since)(_binary(_predicate, itemsize=1))
 
 
 def _check_divisor(a: Array, b: Array) -> None:

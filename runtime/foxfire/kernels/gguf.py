@@ -215,7 +215,7 @@ def _iq1_s(b: Array) -> Array:
 def _iq1_m(b: Array) -> Array:
     """The block's float16 scale is spread over the top four bits of four words."""
     words, nibbles = _read(b[:, 48:], "<u2"), _fields(b[:, 32:48], 4)
-    scale = (words >> 12 << np.arange(0, 16, 4, np.uint16)).sum(1, np.uint16, keepdims=True).view(np.float16)
+    scale = (words >> 12 << np.arange(0, 16, 4, dtype=np.uint16)).sum(1, np.uint16, keepdims=True).view(np.float16)
     entries = b[:, :32] | (nibbles & 7) << 8
     return _shifted_ternary(scale.astype(np.float32), _fields(words, 3, count=4), entries, nibbles >> 3)
 

@@ -43,7 +43,7 @@ def slice_of(
             raise invalid_value("a step must not be 0")
         # Python's clamping is ONNX's, except that a backward slice from before the start keeps element 0.
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[(*index, ...)]
+    return x[(*index, ...)]  # type: ignore[arg-type]
 
 
 @kernel("Gather")
@@ -102,7 +102,7 @@ def _scatter(x: Array, coordinates: tuple[Array, ...], updates: Array, reduction
         return _scatter_mean(x, coordinates, updates)
     y = x.copy()
     if reduction == "none":
-        y[(*coordinates, ...)] = updates
+        y[(*coordinates, ...)] = updates  # type: ignore[index]
     else:
         _REDUCTIONS[reduction].at(y, coordinates, updates)
     return y
@@ -154,7 +154,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
 
 @kernel("NonZero", since=9)
 def non_zero(x: Array) -> Array:
-    shape = (x.ndim, np.count_nonzero(x))
+    shape = (x.ndim, int(np.count_nonzero(x)))
     check_tensor_size(shape, 8)
     return np.array(np.nonzero(x), np.int64) if math.prod(shape) else np.empty(shape, np.int64)
 

@@ -33,7 +33,7 @@ def pad(
     check_tensor_size(dims, x.itemsize)
     if mode == "constant" or 0 in dims:
         y = full(dims, zero_of(x.dtype) if value is None or not value.size else value.reshape(()), x.dtype)
-        y[(*(slice(start, start + size) for start, size in zip(starts, x.shape, strict=True)), ...)] = x
+        y[(*(slice(start, start + size) for start, size in zip(starts, x.shape, strict=True)), ...)] = x  # type: ignore[index]
         return y
     if not x.size:
         raise mismatch(f"mode {mode!r} cannot extend an empty tensor")

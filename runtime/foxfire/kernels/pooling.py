@@ -10,7 +10,8 @@ import numpy as np
 from foxfire.dtypes import Array
 from foxfire.kernels.common import along, check_indices, full, in_float32, index_on, ints, lowest, mismatch
 from foxfire.kernels.registry import kernel
-from foxfire.kernels.windows import Axis, Ints, padded, patches, per_axis, slide, taps
+from foxfire.kernels.windows import Axis, Ints, padded, patches, per_axis, slide
+from foxfire.limits import check_tensor_size
 
 
 def _pool(function: np.ufunc, x: Array, axes: Sequence[Axis], fill: Any) -> Array:
@@ -48,17 +49,19 @@ def max_pool(
 
 def _first_positions(x: Array, maxima: Array, axes: Sequence[Axis], storage_order: int) -> Array:
     """Where in the flattened input each window first has its maximum; -1 for a window of padding alone."""
-    found = full(maxima.shape, -1, np.dtype(np.int64))
     if not x.size:
-        return found
+        return full(maxima.shape, -1, np.dtype(np.int64))
+    rank, taps = len(axes), math.prod(axis.kernel for axis in axes)
+    check_tensor_size((*maxima.shape, taps), 1)
+    check_tensor_size((*maxima.shape[2:], taps), 8)
     image = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:], order="F" if storage_order else "C")
-    starts = np.arange(0, x.size, image.size).reshape(x.shape[:2] + (1,) * len(axes))
-    values, positions = padded(x, axes, 0), padded(image, axes, -1)
-    for _, tap in taps(axes):
-        value = values[(..., *tap)]
-        first = (found < 0) & (positions[tap] >= 0) & ((value == maxima) | (value != value))
-        np.copyto(found, starts + positions[tap], where=first)
-    return found
+    values, positions = patches(padded(x, axes, 0), axes), patches(padded(image, axes, -1), axes)
+    hits = (values == maxima[:, :, *[None] * rank]) | (values != values)
+    hits &= positions >= 0
+    first = hits.reshape(*x.shape[:2], taps, -1).argmax(2)
+    found = positions.reshape(taps, -1)[first, np.arange(first.shape[-1])]
+    starts = np.arange(0, x.size, image.size).reshape(*x.shape[:2], 1)
+    return np.where(found < 0, -1, starts + found).reshape(maxima.shape)
 
 
 @kernel("AveragePool")

@@ -100,7 +100,7 @@ def _centred(a: Array, a_zero: Array | None, b: Array, b_zero: Array | None, dep
     left, right = (x.astype(dtype) for x, _ in operands)
     for x, zero in ((left, a_zero), (right, b_zero)):
         if zero is not None and zero.any():
-            x -= zero
+            np.subtract(x, zero, out=x)
     return left, right
 
 

@@ -90,13 +90,18 @@ def slide(
     return axes
 
 
+def inside(axes: Sequence[Axis]) -> tuple[Any, ...]:
+    """The index of an image within its padding."""
+    return (..., *(slice(axis.before, axis.before + axis.size) for axis in axes))
+
+
 def padded(x: Array, axes: Sequence[Axis], fill: Any) -> Array:
     """`x` with as much padding on its last axes as the windows meet."""
     if not any(axis.before or axis.reach > axis.size for axis in axes):
         return x
     dims = [max(axis.reach, axis.before + axis.size) for axis in axes]
     y = full((*x.shape[: -len(axes)], *dims), fill, x.dtype)
-    y[(..., *(slice(axis.before, axis.before + axis.size) for axis in axes))] = x
+    y[inside(axes)] = x
     return y
 
 

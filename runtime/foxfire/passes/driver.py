@@ -248,7 +248,8 @@ def unattached(results: Iterable[ir.Value]) -> tuple[list[ir.Node], list[ir.Valu
     nodes: list[ir.Node] = []
     constants: dict[ir.Value, None] = {}
     seen: set[ir.Node] = set()
-    stack: list[ir.Value | ir.Node] = list(results)[::-1]
+    stack: list[ir.Value | ir.Node] = list(results)
+    stack.reverse()
     while stack:
         item = stack.pop()
         if isinstance(item, ir.Node):

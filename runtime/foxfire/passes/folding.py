@@ -64,7 +64,8 @@ class Budget:
     def allows(self, sources: Sequence[ir.Value | None], new_bytes: int) -> bool:
         """Whether there is room for `new_bytes` made from the constants `sources`. If so, it is taken."""
         freed = sum(_bytes(value) for value in sources if value is not None and has_one_reader(value))
-        if new_bytes - freed > self._left or steps_from([each and each.const_value for each in sources]) > _MAX_STEPS:
+        tensors = [each.const_value if each else None for each in sources]
+        if new_bytes - freed > self._left or steps_from(tensors) > _MAX_STEPS:
             return False
         self._left -= new_bytes - freed
         return True
@@ -85,7 +86,7 @@ def fold_constants(budget: Budget) -> Rule:
         results = _static_results(node, rewriter.function)
         if results is None:
             return None
-        tensors = [value and value.const_value for value in node.inputs]
+        tensors = [value.const_value if value else None for value in node.inputs]
         new_bytes = sum(math.prod(shape) * numpy_type(code).itemsize for code, shape in results)
         large = [is_large(shape) for _, shape in results]
         of_weights = any(is_large(each.shape.numpy()) for each in tensors if each is not None)
@@ -156,4 +157,4 @@ def _known_array(value: ir.Value, shapes: Shapes) -> Array | None:
     dtype, shape, contents = shapes[value]
     if dtype is None or not _all_known(shape) or not _all_known(contents):
         return None
-    return np.array(contents, numpy_type(dtype)).reshape(shape)  # type: ignore[arg-type]
+    return np.array(contents, numpy_type(dtype)).reshape(shape)

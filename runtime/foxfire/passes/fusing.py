@@ -18,7 +18,7 @@ def fold_batch_norm(node: ir.Node, rewriter: Rewriter) -> Replacement:
     if is_training or not node.attributes.get_int("spatial", 1) or not rewriter.may_merge(conv, node):
         return None
     image, filters, own_bias = (*conv.inputs, None)[:3]
-    weights = filters and filters.const_value
+    weights = filters.const_value if filters else None
     # Rounding the new weights to 16 bits would lose more than the nodes themselves do.
     if weights is None or weights.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or len(weights.shape) < 3:
         return None

@@ -94,7 +94,9 @@ def _standard_body(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> onn
     if fixed:
         data = schema.get_function_with_opset_version(max(fixed))  # type: ignore[attr-defined]
     elif made and all(value is None or value.type is not None for value in node.inputs):
-        types = [value_info("", value and value.type, value and value.shape).type for value in node.inputs]
+        types = [
+            value_info("", value.type if value else None, value.shape if value else None).type for value in node.inputs
+        ]
         with contextlib.suppress(RuntimeError, ValueError):  # The standard has no body for these attributes.
             data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
                 max(made), write_node(node).SerializeToString(), [each.SerializeToString() for each in types]

@@ -109,7 +109,7 @@ class _Narrower:
                 if value is not None and value.producer() not in region:
                     if (value, each.axis) not in picked:
                         picked[value, each.axis] = self._add(
-                            node, "Gather", value, np.int64([position]), axis=each.axis
+                            node, "Gather", value, np.array([position], np.int64), axis=each.axis
                         )
                     node.replace_input_with(index, picked[value, each.axis])
             self._mend(node, output)
@@ -230,14 +230,16 @@ class _Narrower:
         if node.op_type == "Reshape" and node.inputs[1] is not None:
             narrowed = exact_div(shape[output.axis], output.length)
             if isinstance(narrowed, int):  # Otherwise the entry is -1 or 0, and stays right.
-                node.replace_input_with(1, self._add(node, "Where", mask, np.int64([narrowed]), node.inputs[1]))
+                node.replace_input_with(
+                    1, self._add(node, "Where", mask, np.array([narrowed], np.int64), node.inputs[1])
+                )
         for reader in [use.node for use in result.uses() if self._is_shape(use.node)]:
             length: _Operand
             if isinstance(output.length, int):
-                length = np.int64([output.length])
+                length = np.array([output.length], np.int64)
             else:
                 witness, axis = self.witnesses[output.length]
-                length = self._add(reader, "Gather", self._add(reader, "Shape", witness), np.int64([axis]))
+                length = self._add(reader, "Gather", self._add(reader, "Shape", witness), np.array([axis], np.int64))
             start, end = reader.attributes.get_int("start", 0), reader.attributes.get_int("end")
             part = {name: each.as_int() for name, each in reader.attributes.items()}
             self._become(reader, "Where", mask[start:end], length, self._add(reader, "Shape", result, **part))

@@ -55,7 +55,7 @@ def _kept_axis(*results: ir.Value) -> int | None:
     for node in filter(None, (value.producer() for value in results)):
         given = small_constant(node.inputs[1]) if len(node.inputs) > 1 else None
         axes = node.attributes.get_ints("axes", []) if given is None else given.ravel().tolist()
-        seen.add(axes[0] if len(axes) == 1 and node.attributes.get_int("keepdims", 1) else None)
+        seen.add(axes[0] if len(axes) == 1 and node.attributes.get_int("keepdims", 1) != 0 else None)
     return seen.pop() if len(seen) == 1 else None
 
 

@@ -23,7 +23,7 @@ def _dimension_readers(piece: ir.Value | None, x: ir.Value | None, axis: int) ->
 def keep_dimensions(node: ir.Node, rewriter: Rewriter) -> Replacement:
     """Reshape(x, Concat(x.shape[0], x.shape[1], 12, 32)) -> Reshape(x, [0, 0, 12, 32]), since 0 keeps a dimension."""
     concat = producer(node.inputs[1], "Concat") if len(node.inputs) > 1 else None
-    if concat is None or node.attributes.get_int("allowzero", 0):
+    if concat is None or node.attributes.get_int("allowzero"):
         return None
     dims: list[int] = []
     merged = [node, concat]

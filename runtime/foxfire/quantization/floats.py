@@ -66,9 +66,9 @@ class _Converter:
                     value.type = ir.TensorType(self.dtype)
         for node in nodes:
             inputs, outputs = self._retyped(node) if node in allowed else ([], [])
-            for index, value in enumerate(node.inputs):
-                if value is not None and (index in inputs) != (value in self.narrowed):
-                    node.replace_input_with(index, self._twin(value, node))
+            for index, source in enumerate(node.inputs):
+                if source is not None and (index in inputs) != (source in self.narrowed):
+                    node.replace_input_with(index, self._twin(source, node))
             for value in outputs:
                 value.type = ir.TensorType(self.dtype)
                 self.narrowed.add(self._clipped(value))

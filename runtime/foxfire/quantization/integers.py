@@ -111,14 +111,14 @@ class _Quantizer:
 
     def _is_foreign(self, value: ir.Value | None) -> bool:
         """Whether the model came with this value quantized."""
-        source = value and value.producer()
+        source = value.producer() if value else None
         return source is not None and source.op_type == "DequantizeLinear" and value not in self.codings
 
     def _result(self, node: ir.Node, coding: Coding | None = None) -> None:
         """Quantize a node's result, after the bias and the clamp that a backend would apply in the same step."""
         value = node.outputs[0]
         while coding is None and has_one_reader(value):
-            reader = value.uses()[0].node
+            reader = value.consumers()[0]
             is_bias = (node.op_type, reader.op_type) == ("MatMul", "Add") and any(
                 v and v.const_value is not None for v in reader.inputs
             )
@@ -155,7 +155,7 @@ class _Quantizer:
         if value.name not in self.histograms:
             message = f"the profile has no range for {value.name!r}; profile samples in which it is not empty"
             raise FoxfireError(Status.INVALID_VALUE, f"{message}, or exclude the node")
-        histogram = self.histograms[value.name]
+        histogram = self.histograms[str(value.name)]
         if histogram is None:
             message = f"{value.name!r} was NaN or infinite in the profile; mend the samples, or exclude the node"
             raise FoxfireError(Status.INVALID_VALUE, message)
@@ -252,7 +252,7 @@ class _Quantizer:
     def _lookup(self, node: ir.Node) -> None:
         """Gather from a table's codes, so that only the rows that are read are decoded."""
         table, indices = node.inputs
-        if table is None or table.const_value is None or node.attributes.get_int("axis", 0):
+        if table is None or table.const_value is None or node.attributes.get_int("axis"):
             return
         shape, editor = table.const_value.shape.numpy(), self.editor
         if len(shape) != 2 or not is_large(shape):

@@ -31,7 +31,7 @@ def is_float(value: object) -> bool:
 def feeds(function: Function, samples: Samples, progress: str | None) -> Iterator[Feed]:
     """The inputs of each run. `progress` is the title of a bar on standard error."""
     is_batchable = why_not_batchable(function) is None
-    given = [samples] if isinstance(samples, Mapping | np.ndarray) else samples
+    given: Iterable[Any] = [samples] if isinstance(samples, Mapping | np.ndarray) else samples
     runs: Iterable[Feed] = (run for feed in given for run in _split(function, feed, is_batchable))
     if isinstance(given, list | tuple):  # Slices take no memory, and the bar can know its end.
         runs = list(runs)

@@ -186,7 +186,7 @@ def _from_json(value: Any, declared: ValueType) -> Any:
         if not data.size and declared.code:  # Nested lists would lose the dimensions after an empty one.
             return np.empty(shape, onnx.helper.tensor_dtype_to_np_dtype(declared.code))
         if declared.code != _STRING:
-            data.flat = [_NOT_FINITE.get(item, item) if isinstance(item, str) else item for item in data.flat]
+            data.flat[:] = [_NOT_FINITE.get(item, item) if isinstance(item, str) else item for item in data.flat]
         return data.reshape(shape).tolist()
     return value
 

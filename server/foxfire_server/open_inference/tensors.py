@@ -18,7 +18,7 @@ from foxfire_server.shared_memory import Region, Regions
 Parameters = Mapping[str, Any]
 
 _WINDOW_KEYS = ("shared_memory_region", "shared_memory_byte_size", "shared_memory_offset")
-_ELEMENT_TYPES = {"b": {bool, int}, "i": {int}, "u": {int}, "O": {bytes}}
+_ELEMENT_TYPES: dict[str, set[type]] = {"b": {bool, int}, "i": {int}, "u": {int}, "O": {bytes}}
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Request:
     id: str
     parameters: Parameters
     inputs: list[Input]
-    outputs: list[tuple[str, Parameters]]
+    outputs: Sequence[tuple[str, Parameters]]
 
 
 @dataclass(slots=True)
@@ -171,7 +171,8 @@ def _from_elements(datatype: str, shape: tuple[int, ...], elements: list[Any]) -
 
 
 def _sketch(element: object) -> str:
-    return {list: "a list", dict: "an object"}.get(type(element)) or json.dumps(element)[:60]
+    containers: dict[type, str] = {list: "a list", dict: "an object"}
+    return containers.get(type(element)) or json.dumps(element)[:60]
 
 
 def select_outputs(requested: Sequence[tuple[str, Parameters]], signature: Signature, regions: Regions) -> list[Wanted]:

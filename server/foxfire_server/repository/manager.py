@@ -64,7 +64,7 @@ class Repository:
             if entry.state == "LOADING" or (entry.wanted and entry.tried is None):
                 raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: it is loading")
             raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: {entry.reason}")
-        model = versions.get(version) if version else versions[next(reversed(versions))]  # type: ignore[call-overload]
+        model = versions.get(version) if version else list(versions.values())[-1]
         if model is None:
             message = f"Request for unknown model: {name!r} has no version {version!r}, only {', '.join(versions)}"
             raise FoxfireError(Status.INVALID_GRAPH, message)

@@ -98,7 +98,7 @@ class Program:
         computed = [value for node in graph for value in node.outputs]
         slots = {value: slot for slot, value in enumerate([*given, *constants, *computed])}
         steps = [_step(node, function, slots) for node in graph]
-        self._rest: list[Value] = [value.const_value and value.const_value.numpy() for value in constants]
+        self._rest: list[Value] = [value.const_value.numpy() if value.const_value else None for value in constants]
         self._rest += [None] * len(computed)
         self.outputs = tuple(slots[value] for value in graph.outputs)
         first_computed = len(slots) - len(computed)

@@ -30,9 +30,10 @@ def analyze(function: Function, rows: Expr | None = None) -> Shapes:
     for value, spec in zip(function.graph.inputs, function.inputs, strict=True):
         declared = spec.declared
         if declared.kind == "tensor":
-            shape = declared.shape and [dim if isinstance(dim, int) and dim >= 0 else None for dim in declared.shape]
-            dims = (rows, *shape[1:]) if rows is not None and shape and spec.required else shape
-            analysis.define(value, ir.DataType(declared.code) if declared.code else None, dims)
+            fixed = [dim if isinstance(dim, int) and dim >= 0 else None for dim in declared.shape or ()]
+            dims = (rows, *fixed[1:]) if rows is not None and fixed and spec.required else fixed
+            dtype = ir.DataType(declared.code) if declared.code else None
+            analysis.define(value, dtype, None if declared.shape is None else dims)
         else:
             analysis.define(value, None, None)
     analysis.visit(function.graph)
@@ -159,7 +160,7 @@ class _Analysis:
             return
         count = site.attribute("num_scan_inputs")
         states = len(site.inputs) - count
-        slices, lengths = [], []
+        slices, lengths = [], list[Dim]()
         for index, given in enumerate(site.attribute("scan_input_axes", [0] * count), states):
             shape = site.shape(index)
             (axis,) = site.axes([given], len(shape))

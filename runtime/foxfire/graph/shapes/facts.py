@@ -15,10 +15,11 @@ from foxfire.limits import SMALL_TENSOR_ELEMENTS
 Shape: TypeAlias = tuple[Dim, ...]
 
 # The element types whose contents are followed, and their ranges.
-INTEGER_RANGES: dict[ir.DataType | None, tuple[int, int]] = {ir.DataType.BOOL: (0, 1)} | {
+INTEGER_RANGES: dict[ir.DataType | None, tuple[int, int]] = {
     ir.DataType[name.upper()]: (int(np.iinfo(name).min), int(np.iinfo(name).max))
     for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 }
+INTEGER_RANGES[ir.DataType.BOOL] = 0, 1
 
 
 class Info(NamedTuple):

@@ -207,7 +207,7 @@ def concat(site: Site) -> None:
     joined = (*rest[:axis], sum(shape[axis] for shape in shapes), *rest[axis:])
     if site.guards or site.is_dynamic(*range(len(shapes))) or not is_small(joined):
         return site.output(joined)
-    site.output(joined, np.concatenate([site.array(index) for index in range(len(shapes))], axis))  # type: ignore[arg-type]
+    site.output(joined, np.concatenate([site.array(index) for index in range(len(shapes))], axis))
 
 
 @rule("Split")

@@ -208,7 +208,7 @@ def gather_block_quantized(site: Site) -> None:
     (axis,) = site.axes([site.attribute("gather_axis", 0)], len(shape))
     if dtype == ir.DataType.UINT8:
         shape = (*shape[:-1], shape[-1] * (8 // site.attribute("bits", 4)))
-    site.output(dtype and replaced(shape, axis, *site.shape(1)), dtype=site.info(2).dtype)
+    site.output(replaced(shape, axis, *site.shape(1)) if dtype else None, dtype=site.info(2).dtype)
     site.mark_incomplete()
 
 

@@ -48,7 +48,8 @@ def _activation(name: str, parameters: Sequence[float]) -> Callable[[Array], Arr
         case "":
             return lambda x: x
         case "Clip":
-            return lambda x: np.clip(x, *parameters)
+            low, high = parameters
+            return lambda x: np.clip(x, low, high)
         case "HardSwish":
             return activations.hard_swish
         case "Selu":

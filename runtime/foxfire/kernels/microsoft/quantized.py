@@ -113,7 +113,7 @@ def qlinear_conv_in_layout(x: Array, *inputs: Any, channels_last: int = 0, **win
 
 @microsoft_kernel("NhwcMaxPool")
 def channels_last_max_pool(x: Array, **window: Any) -> Array:
-    return _in_layout(lambda each: pooling.max_pool(each, output_count=1, **window), x, 1)
+    return _in_layout(lambda each: np.asarray(pooling.max_pool(each, output_count=1, **window)), x, 1)
 
 
 @microsoft_kernel("QGemm")

@@ -185,9 +185,11 @@ def forest_of_indexed_nodes(attributes: dict[str, Any]) -> Forest:
     _check_numbers("node", np.concatenate([roots, true[true_is_leaf == 0], false[false_is_leaf == 0]]), len(modes))
     _check_numbers("leaf", np.concatenate([true[true_is_leaf != 0], false[false_is_leaf != 0]]), len(weights))
     children = _children(modes, np.where(true_is_leaf, ~true, true), np.where(false_is_leaf, ~false, false), missing)
-    branches = _search_sets(features, thresholds, children, modes == _MEMBER, reals(attributes, "membership_values"))
+    members = reals(attributes, "membership_values")
+    features, thresholds, children = _search_sets(features, thresholds, children, modes == _MEMBER, members)
     count = attributes.get("n_targets", int(targets.max(initial=-1)) + 1)
-    return Forest(roots, *branches, np.arange(len(weights) + 1), targets, weights, count, AGGREGATES[aggregate])
+    starts = np.arange(len(weights) + 1)
+    return Forest(roots, features, thresholds, children, starts, targets, weights, count, AGGREGATES[aggregate])
 
 
 def _search_sets(features: Array, thresholds: Array, children: Array, is_set: Array, members: Array) -> Sequence[Array]:

@@ -144,6 +144,7 @@ def _transposed(x: ir.Value, rank: int) -> ir.Value:
 def _general_product(step: Step) -> list[ir.Value | None]:
     (a, b, c), dy, node = (*step.inputs, None)[:3], step.dy, step.node
     flip_a, flip_b = (int(bool(attribute(node, name))) for name in ("transA", "transB"))
+    assert a is not None and b is not None
     alpha, beta = (attribute(node, name, 1.0) for name in ("alpha", "beta"))
 
     def product(left: ir.Value, flip_left: int, right: ir.Value, flip_right: int) -> ir.Value:

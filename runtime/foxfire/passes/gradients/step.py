@@ -1,7 +1,7 @@
 """What the derivative of an operator is written with."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import onnx_ir as ir
 
@@ -21,7 +21,7 @@ class Step:
         self.opset = opset
         self.gradients = gradients
         self.inputs: Sequence[Any] = node.inputs
-        self.x: ir.Value = self.inputs[0]
+        self.x = cast(ir.Value, self.inputs[0])
         self.y = node.outputs[0]
         self.dy = gradients[0]
         self._shapes = shapes

@@ -78,7 +78,7 @@ class Lookup(NamedTuple):
 
     table: Table
     indices: Column
-    count: Val
+    size: Val
     weights: Column | None
     wrap: bool = False
     rounds: bool = False
@@ -90,7 +90,7 @@ class Lookup(NamedTuple):
 
     def _fetch_ahead(self, k: Builder, place: Val, column: Val, width: int) -> None:
         table, size = self.table, width * self.table.bits // 8
-        _, row = self._row(k.min(place + max(4, _LINES_AHEAD // (size // _LINE + 1)), self.count - 1))
+        _, row = self._row(k.min(place + max(4, _LINES_AHEAD // (size // _LINE + 1)), self.size - 1))
         start = table.start + row * table.stride + column * table.bits // 8
         for offset in sorted({*range(0, size, _LINE), size - 1}):
             k.prefetch(start + offset)
@@ -128,7 +128,7 @@ def sum_bags(
     """Without `edges`, the bags share the indices equally."""
     kind, columns = TYPES[dtype], lookup.table.columns
     block = 4 * k.target.panel_width // (2 if dtype == "float64" else 1)  # The sums take half of the registers.
-    whole, length = columns - columns % block, lookup.count // bags
+    whole, length = columns - columns % block, lookup.size // bags
     with k.loop(chunk * bags_in_chunk, k.min(bags, (chunk + 1) * bags_in_chunk)) as bag:
         first, stop = (each * length if edges is None else k.load(edges + each * EDGE_BYTES) for each in (bag, bag + 1))
         for start, end, width in ((0, whole, block), (whole, columns, columns - whole)):

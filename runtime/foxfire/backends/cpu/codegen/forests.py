@@ -19,10 +19,10 @@ VOTE = np.dtype({"names": ["weight", "target"], "formats": ["f8", "i8"]})
 
 
 class Trees(NamedTuple):
-    """The addresses of a Forest's arrays. `count` roots make whole groups, and features and targets are in bytes."""
+    """The addresses of a Forest's arrays. `size` roots make whole groups, and features and targets are in bytes."""
 
     roots: Val
-    count: Val
+    size: Val
     branches: Val
     vote_starts: Val
     votes: Val
@@ -63,7 +63,7 @@ def walk_forest(
     count, is_extreme = k.min(rows_in_chunk, rows - first), trees.aggregate in ("MIN", "MAX")
     with k.loop(0, count * targets) as cell:
         k.store(scratch + cell * SCORE_BYTES, k.constant(math.nan if is_extreme else 0, "double"))
-    with k.loop(0, trees.count, TREES_AT_ONCE) as tree, k.loop(0, count) as row:
+    with k.loop(0, trees.size, TREES_AT_ONCE) as tree, k.loop(0, count) as row:
         for leaf in trees.leaves(k, tree, x + (first + row) * row_bytes, TYPES[x_type].stored):
             trees.vote(k, leaf, scratch + row * targets * SCORE_BYTES)
     with k.loop(0, count) as row:

@@ -15,7 +15,7 @@ class Slice(NamedTuple):
     origin: Val
     panel: Val
     position: Index
-    count: Index
+    steps: Index
 
 
 class PackedPanels(NamedTuple):
@@ -51,7 +51,7 @@ class PackedPanels(NamedTuple):
             return work
         if self.form != "float16":
             zeros = k.load(self.zeros + (part.origin + part.panel) * width * 2, "i8", width * 2).to("i16", signed)
-        with k.loop(0, part.count) as step:
+        with k.loop(0, part.steps) as step:
             row = codes + step * self.step_bytes(k)
             if self.form == "float16":
                 words = k.load(row, "half", width).to("float")
@@ -62,7 +62,7 @@ class PackedPanels(NamedTuple):
 
     def _dequantize(self, k: Builder, part: Slice, codes: Val, work: Val) -> None:
         width, signed = k.target.panel_width, self.form == "int8"
-        blocks, end = (self.depth + self.block - 1) // self.block, k.value(part.position) + part.count
+        blocks, end = (self.depth + self.block - 1) // self.block, k.value(part.position) + part.steps
         with k.loop(k.value(part.position) // self.block, (end + self.block - 1) // self.block) as block:
             entry = ((part.origin + part.panel) * blocks + block) * width
             zeros = k.load(self.zeros + entry, "i8", width).to("i32", signed)
@@ -94,7 +94,7 @@ class StridedPanels(NamedTuple):
 
     def fetch(self, k: Builder, part: Slice, work: Val) -> Val:
         columns = k.min(self.columns - part.panel * k.target.panel_width, k.target.panel_width)
-        k.call(self.pack, self.locate(k, part), self.depth_stride, self.column_stride, columns, part.count, work)
+        k.call(self.pack, self.locate(k, part), self.depth_stride, self.column_stride, columns, part.steps, work)
         return work
 
 
@@ -113,7 +113,8 @@ def _transpose_fours(k: Builder, columns: list[Val]) -> list[Val]:
             [group + pick % 4 + pick // 4 * k.lanes for group in range(0, k.lanes, 4) for pick in picks], right
         )
 
-    halves = [(mix(*vectors[:2], picks), mix(*vectors[2:], picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]  # type: ignore[call-arg]
+    a, b, c, d = vectors
+    halves = [(mix(a, b, picks), mix(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(left, right, picks) for left, right in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 

@@ -47,7 +47,7 @@ class Factor(NamedTuple):
         with k.loop(0, taps, group) as tap, k.loop(0, depth, block) as start, k.loop(0, count) as panel:
             tap_count, span = k.min(group, taps - tap), k.min(block, self.depth - start)
             part = Slice(origin, first + panel, tap * self.depth + start, tap_count * span)
-            end = part.position + part.count
+            end = part.position + part.steps
             goes_deeper = (panel + 1).eq(count) & (end < self.depth * taps)
             next_position = k.select(goes_deeper, end, k.select((panel + 1).eq(count), 0, part.position))
             upcoming = Slice(origin, k.select(goes_deeper, first, part.panel + 1), next_position, 0)

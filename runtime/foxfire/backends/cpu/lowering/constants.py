@@ -32,4 +32,4 @@ def constant_view(
 
 
 def filled(dtype: str, shape: Sequence[Dim], number: float) -> View:
-    return constant_view(dtype, shape, lambda: np.full(shape, number, dtype))  # type: ignore[arg-type]
+    return constant_view(dtype, shape, lambda: np.full(shape, number, dtype))

@@ -62,7 +62,7 @@ def strided_factor(emitter: Emitter, scratch: Scratch, view: View, batch: Shape,
     view = (view if view.dtype == "float32" else emitter.copy(view, view.order(), "float32")).broadcast_to(
         (*batch, *view.shape[-2:])
     )
-    panels = StridedPanels(view.address, view.strides[:-2], *view.strides[-2:], view.shape[-1], PACK)
+    panels = StridedPanels(view.address, view.strides[:-2], view.strides[-2], view.strides[-1], view.shape[-1], PACK)
     return _factor(emitter, scratch, panels, depth, view.shape[-1])
 
 

@@ -33,7 +33,7 @@ def fixed_window(site: Site) -> Window:
     found = window(site.node, site.shapes)
     sizes = (*found.kernel, site.shape()[1], site.out_shape[1])
     require(all(isinstance(each, int) and each > 0 for each in sizes), "a fixed window and number of channels")
-    require(math.prod(found.kernel) <= _MAX_TAPS, f"a window of at most {_MAX_TAPS} elements")  # type: ignore[arg-type,operator]
+    require(math.prod(found.kernel) <= _MAX_TAPS, f"a window of at most {_MAX_TAPS} elements")  # type: ignore[operator]
     amounts = (*found.strides, *found.dilations, *(each for each in found.begins if isinstance(each, int)))
     require(max(amounts) < 1 << 31, "strides and pads below 2^31")
     return found

@@ -53,7 +53,8 @@ class Stretch:
         used = dict.fromkeys([*(buffer for step in self._steps for buffer in step.buffers), *exported])
         outside = exported + [each for each in used if each in earlier or each in later]
         imports = [each for each in used if isinstance(each, Imported)]
-        wanted = [dim for each in (*imports, *self._exports) for dim in each.shape] + [each.size for each in exported]
+        shapes = [each.shape for each in imports] + [each.shape for each in self._exports]
+        wanted = [dim for shape in shapes for dim in shape] + [each.size for each in exported]
         checks = [item for item in items if isinstance(item, Check)]
         self._planner = planner = Planner(self._steps, checks, outside, wanted, resources)
         self._own = list(dict.fromkeys([*planner.unplaced, *exported]))

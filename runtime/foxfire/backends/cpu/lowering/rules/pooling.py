@@ -28,9 +28,9 @@ def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
     for axis, (taps, stride, dilation) in enumerate(zip(*found[:3], strict=True)):
         size, outputs, before, after = dims[4 * axis : 4 * axis + 4]
         low, high = (-before, size + after) if includes_pads else (0, size)
-        starts = np.arange(outputs) * stride - before
-        axes.append(sum((low <= starts + tap * dilation) & (starts + tap * dilation < high) for tap in range(taps)))  # type: ignore[arg-type]
-    return functools.reduce(np.multiply.outer, axes).astype(np.float32)  # type: ignore[union-attr]
+        places = np.add.outer(np.arange(taps) * dilation, np.arange(outputs) * stride - before)  # type: ignore[arg-type]
+        axes.append(((low <= places) & (places < high)).sum(0))
+    return functools.reduce(np.multiply.outer, axes).astype(np.float32)
 
 
 @rule("MaxPool", "float32, float16 and 8-bit integers; the first output")
