@@ -6,6 +6,7 @@ import onnx
 
 from foxfire.backends.cpu import native_operators
 from foxfire.kernels.registry import all_kernels
+from foxfire.passes.decompose.parts import RULES
 from tests.conformance.exceptions import EXCEPTIONS
 
 INTRODUCTION = """\
@@ -20,7 +21,8 @@ opset. `foxfire check MODEL` tells how each node of a particular model will run.
 |---|---|
 | Opsets | Those at which the standard changed the operator; for other domains, the first |
 | `cpu` | *native*: compiled code, under the conditions given. *emulated*, also when those fail: \
-the interpreter's NumPy kernel runs in place. *expanded*: replaced by other operators as the model loads |
+the interpreter's NumPy kernel runs in place. *expanded*: replaced by other operators as the model loads. \
+*decomposed*: compiled as basic operators in its usual float32 forms, and otherwise emulated |
 | Types | What the first input may be in the newest opset, or the output if there is no input |
 
 Native kernels take float16, float32, float64, bool and integers of 8 to 64 bits, where the table says no less.
@@ -63,6 +65,7 @@ GROUPS = {
     "4-bit": {"int4", "uint4"},
     "2-bit": {"int2", "uint2"},
 }
+OTHER_TYPES = {"ai.foxfire": "[see its page](recommendation.md)"}
 SPELLINGS = {"float": "float32", "double": "float64"}
 
 
@@ -92,8 +95,10 @@ def _tables() -> dict[str, list[str]]:
         support = "emulated" if key in kernels else "expanded"
         if key in native:
             support = f"native: {native[key]}" if native[key] else "native"
+        elif any(rule.takes(*key) for rule in RULES):
+            support = "decomposed"
         opsets = [schema.since_version for schema in schemas[key]] or [min(kernels[key])]
-        types = _types(schemas[key][-1]) if schemas[key] else "as its authors define"
+        types = _types(schemas[key][-1]) if schemas[key] else OTHER_TYPES.get(key[0], "as its authors define")
         tables[key[0] or "ai.onnx"].append(f"| {key[1]} | {', '.join(map(str, opsets))} | {support} | {types} |")
     return tables
 

@@ -59,6 +59,13 @@ def test_the_examples_of_the_commands(foxfire, command):
     assert foxfire(*command[1:]).stdout
 
 
+@pytest.mark.parametrize("name", ["python", "extending", "quantization", "recommendation", "training"])
+def test_the_code_of_a_page(name, tmp_path):
+    code = "\n".join(blocks(ROOT / f"docs/{name}.md", "python"))
+    assert "assert " in code
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
 def test_every_option_is_in_the_manual():
     known = set(re.findall(r"--[\w-]+", " ".join(page.read_text(encoding="utf-8") for page in PAGES)))
     options = {each.opts[0] for name in main.list_commands(None) for each in main.get_command(None, name).params}
