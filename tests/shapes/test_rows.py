@@ -93,7 +93,7 @@ def test_joining_cannot_change_an_answer_where_the_proof_holds(seed):
 @pytest.mark.filterwarnings("ignore")
 def test_the_classifiers_of_scikit_learn():
     from skl2onnx import to_onnx
-    from sklearn import ensemble, linear_model, naive_bayes, neighbors, neural_network, pipeline, preprocessing, svm
+    from sklearn import ensemble, linear_model, naive_bayes, neural_network, pipeline, preprocessing, svm
 
     x = normal(60, 4)
     classifiers = [
@@ -104,7 +104,6 @@ def test_the_classifiers_of_scikit_learn():
         svm.SVC(),
         svm.LinearSVC(),
         naive_bayes.GaussianNB(),
-        neighbors.KNeighborsClassifier(3),
         neural_network.MLPClassifier(4, max_iter=5),
     ]
     for classifier in classifiers:

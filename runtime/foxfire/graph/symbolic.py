@@ -376,6 +376,9 @@ def compile_dims(dims: Iterable[Dim], symbols: Sequence[Expr]) -> Callable[[Sequ
         operands = [variable(each) for each in atom.operands]
         source = f"values[{positions[atom]}]" if atom.kind == "symbol" else _SOURCE[atom.kind](operands)
         lines.append(f" a{atom.serial} = {source}")
+        if atom.kind != "symbol" and not -_HUGE < atom.bounds[0] <= atom.bounds[1] < _HUGE:
+            # Squaring again and again would never end. A guard against overflow has failed long before this acts.
+            lines.append(f" if abs(a{atom.serial}) > {_HUGE}: a{atom.serial} = {_HUGE}")
     results = "".join(f"{variable(dim)}, " for dim in dims)
     namespace: dict[str, Callable[[Sequence[int]], tuple[int, ...]]] = {}
     exec("\n".join([*lines, f" return ({results})"]), namespace)

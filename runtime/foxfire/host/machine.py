@@ -1,5 +1,7 @@
 """The cores and memory that this process may use, inside a container or outside."""
 
+import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Iterator
@@ -13,6 +15,12 @@ def usable_cores() -> frozenset[int]:
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a load has freed, in a heap for each thread, until it is told to give it back."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def default_threads() -> int:

@@ -116,6 +116,8 @@ class HostManager:
             if isinstance(error, Exception) and not isinstance(error, FoxfireError):
                 raise as_foxfire_error(error, "compiling") from error
             raise
+        del placement
+        machine.return_free_memory()
         return network
 
     def forget(self, network: Network) -> None:
@@ -123,6 +125,7 @@ class HostManager:
         self._networks.pop(network, None)
         for device in self.devices:
             device.refund(network)
+        machine.return_free_memory()
 
     def close(self, *, cancel: bool = False) -> None:
         """Release every network, after its runs have finished or been cancelled."""
