@@ -11,7 +11,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench image clean
+.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench bench-costs image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -63,6 +63,10 @@ models: .venv-full/installed ## Download and export the large models that the ca
 bench: models ## Speed beside ONNX Runtime and OpenVINO
 	$(FULL)/pip install -q --no-deps openvino  # Its dependencies include a telemetry package.
 	$(FULL)/python -m benchmarks.speed
+
+bench-costs: models ## Decoding, loading, memory, new shapes, batches and idle time
+	$(FULL)/python -m benchmarks.decoding
+	$(FULL)/python -m benchmarks.costs
 
 image: .venv/installed ## Build the Dockerfile with buildah, and get an inference from it (as root)
 	$(BIN)/python deploy/check_image.py

@@ -10,7 +10,7 @@ from pathlib import Path
 
 CONTROL = "control"
 _TURN_SECONDS = 0.06
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 25
+_MIN_ROUNDS, _MAX_ROUNDS = 7, 25
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def interleave(
     """Time runners that are already warm, in rounds of one turn each.
 
     The runner named by `control` gets a second turn as CONTROL: its ratio to itself shows the noise.
-    Without `rounds`, there are as many as fit in `seconds`, and at least three.
+    Without `rounds`, there are as many as fit in `seconds`, and at least seven.
     """
     turns = dict(runners) | ({CONTROL: runners[control]} if control else {})
     times: dict[str, list[float]] = {name: [] for name in turns}

@@ -120,7 +120,7 @@ def chart(results: Sequence[Result]) -> str:
 @click.option("--model", "-m", "names", multiple=True, type=click.Choice(MODELS), help="Instead of a group.")
 @click.option("--case", "-c", "cases", multiple=True, help="Only these cases, such as b1s128.")
 @click.option("--threads", "-t", "thread_counts", multiple=True, type=click.IntRange(1), default=[1, 2])
-@click.option("--rounds", "-r", type=click.IntRange(1), help="By default 3, and more for quick cases.")
+@click.option("--rounds", "-r", type=click.IntRange(1), help="By default 7, and more for quick cases.")
 @click.option("--backend", default="cpu")
 @click.option("--openvino/--no-openvino", default=runners.has_openvino)
 @click.option("--output", type=Path, default="build/benchmarks/speed", help="Writes this .json, .md and .svg.")
