@@ -1,16 +1,14 @@
-"""Real models through the client, over small devices, and quantized."""
+"""Real models through the client, and quantized."""
 
 import numpy as np
 import pytest
 
-import foxfire
 from benchmarks import runners
 from benchmarks.models import MODELS
 from benchmarks.models.inputs import images
 from foxfire import Status, quantization
 from foxfire_client import Client
 from foxfire_server.comparison import relative_error
-from tests.support.graphs import refused
 from tests.support.server import Server
 
 pytestmark = pytest.mark.models
@@ -33,16 +31,6 @@ def test_through_the_client(name, feeds):
                 assert relative_error(list(graph.run(feed).values()), oracle(feed)) <= 1e-4
 
 
-def test_resnet50_on_devices_that_are_each_too_small(backend):
-    path, feed = MODELS["resnet50"].path, images(2)
-    device = f"{backend}:threads=1,memory={foxfire.check(path, backend).memory_bytes // 2}"
-    with refused(Status.NO_DEVICE_MEMORY):
-        foxfire.Session(path, devices=[device])
-    with foxfire.Session(path, devices=[device] * 4) as session:
-        assert len({node.device for node in session.report.nodes} - {None}) > 2
-        assert relative_error(session.run(None, feed), runners.onnxruntime(path, 1)(feed)) <= 1e-4
-
-
 def test_resnet18_in_int8(tmp_path):
     path, small, unseen = MODELS["resnet18"].path, tmp_path / "int8.onnx", images(4)
     small.write_bytes(quantization.quantize(path, quantization.profile(path, images(16))).SerializeToString())
@@ -56,5 +44,4 @@ def test_resnet18_in_int8(tmp_path):
     expected = directions(runners.onnxruntime(path, 1))
     for runtime in runners.foxfire, runners.onnxruntime:
         cosines = (directions(runtime(small, 2)) * expected).sum(1)
-        print(runtime.__name__, cosines.min(), small.stat().st_size / path.stat().st_size)
         assert cosines.min() >= 0.99

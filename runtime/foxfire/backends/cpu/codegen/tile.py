@@ -20,7 +20,7 @@ _LINE = 64
 
 
 class TileArguments(NamedTuple):
-    """`start` is in bytes along each row. With `resume`, the sums go on from what `out` holds.
+    """`start` is in bytes along each row. With `resume`, the sums are added to what `out` holds.
 
     Meanwhile the next panel, at `ahead` with `ahead_bytes` for each step of depth, is prefetched at an even pace.
     """
@@ -87,9 +87,6 @@ def _tile(
     ]
     sums = [[k.variable(k.constant(0, element, k.lanes)) for _ in row] for row in places]
     cells = [pair for row in zip(places, sums, strict=True) for pair in zip(*row, strict=True)]
-    with k.when(given.resume.ne(0)):
-        for place, total in cells:
-            total.set(k.load(place, element, k.lanes))
 
     def accumulate(rows: list[Val], panel: Val, position: Val) -> None:
         weights = [k.load(panel + position * panel_bytes + v * vector_bytes, element, k.lanes) for v in range(vectors)]
@@ -109,6 +106,10 @@ def _tile(
                 accumulate(rows, panel, position + extra)
         with k.loop(whole, given.depth) as position:
             accumulate(rows, panel, position)
+    # Adding each slice's sum to the earlier ones rounds less than one long sum would.
+    with k.when(given.resume.ne(0)):
+        for place, total in cells:
+            total.set(total.get() + k.load(place, element, k.lanes))
     for place, total in cells:
         k.store(place, total.get())
 

@@ -20,6 +20,9 @@ from foxfire.backends.cpu.machine.builder import Builder, Val
 from foxfire.backends.cpu.machine.calls import Routine
 from foxfire.dtypes import Array
 
+# Interpolation magnifies the rounding of the sums, so these are kept short. In two dimensions 64 costs 5% of the speed.
+_DEPTH_BLOCKS = {1: 64, 2: 128}
+
 
 def _combination(coefficients: Sequence[float], values: Sequence[Val]) -> Val:
     terms = sorted(((float(c), v) for c, v in zip(coefficients, values, strict=False) if c), key=lambda t: t[0] != 1)
@@ -30,7 +33,7 @@ def _combination(coefficients: Sequence[float], values: Sequence[Val]) -> Val:
 
 
 class Filtering(NamedTuple):
-    """F(outputs, taps) along one axis, at the points 0, 1, -1, (2, -2,) and infinity."""
+    """F(outputs, taps) along one axis, at `points` and infinity."""
 
     outputs: int
     taps: int
@@ -40,8 +43,9 @@ class Filtering(NamedTuple):
         return self.outputs + self.taps - 1
 
     @property
-    def points(self) -> list[int]:
-        return [0, 1, -1, 2, -2][: self.size - 1]
+    def points(self) -> list[float]:
+        # The usual 1 and 2 would round three times as much in two dimensions.
+        return [0, 1, -1] if self.size == 4 else [0, 0.625, -0.625, 1.5, -1.5]
 
     def filter_matrix(self) -> Array:
         rows = [
@@ -54,7 +58,7 @@ class Filtering(NamedTuple):
         return np.array([*rows, np.eye(self.taps)[-1]])
 
     def evaluate(self, patch: list[Val]) -> list[Val]:
-        def vanishing(*apart_from: int) -> list[float]:
+        def vanishing(*apart_from: float) -> list[float]:
             return list(polynomial.polyfromroots([point for point in self.points if point not in apart_from]))
 
         results = [_combination(vanishing(0), patch)]
@@ -138,17 +142,26 @@ def winograd(
         k.call(evaluate, table + row * 8, count * 8, channels, evaluated + row * channels * WORD, point_stride)
         k.store(table + row * 8, evaluated + row * channels * WORD)
 
-    end = first_column + column_count
+    end, block = first_column + column_count, _DEPTH_BLOCKS[len(outputs)]
     with k.loop(first_column, end, width) as column:
         columns = k.min(width, end - column)
         with k.loop(0, points) as point, k.loop(0, columns * WORD, panel_bytes) as part:
             panel = filters + (column * points * WORD + point * (width * WORD) + part) * channels
-            out, ahead = products + point * (width * WORD) + part, panel + k.max(channels, 128) * panel_bytes
-            start = point * point_stride
-            arguments = TileArguments(
-                table, count, 1, start, channels, panel, out, product_stride, 0, ahead, panel_bytes
-            )
-            call_tile(k, tiles, columns - part // WORD, arguments)
+            with k.loop(0, channels, block) as channel:
+                arguments = TileArguments(
+                    table=table,
+                    rows=count,
+                    taps=1,
+                    start=point * point_stride + channel * WORD,
+                    depth=k.min(block, channels - channel),
+                    panel=panel + channel * panel_bytes,
+                    out=products + point * (width * WORD) + part,
+                    out_stride=product_stride,
+                    resume=channel,
+                    ahead=panel + (channel + 128) * panel_bytes,
+                    ahead_bytes=panel_bytes,
+                )
+                call_tile(k, tiles, columns - part // WORD, arguments)
         with k.loop(0, count) as row:
             k.call(interpolate, products + row * product_stride, pixels, columns)
             image, *corner = k.unravel(first + row, (0, *(axis.outputs for axis in patches.axes)))
