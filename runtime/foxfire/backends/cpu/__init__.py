@@ -14,6 +14,7 @@ from foxfire.backends.protocol import Assessment, Executable, Verdict
 from foxfire.graph.function import Function, origins
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 from foxfire.passes.decompose import decompose
+from foxfire.passes.projections import merge_projections
 from foxfire.report import Support
 
 __all__ = ["create", "native_operators"]
@@ -48,7 +49,7 @@ class CpuBackend:
         return Assessment(verdicts, weight_bytes(lowered))
 
     def compile(self, function: Function) -> Executable:
-        function = decompose(function)
+        function = merge_projections(decompose(function))
         lowered = lower(function, self._target, self._threads)
         pool = shared_pool(self._pool, self._threads, self._cores)
         return CompiledFunction(lowered, function, Resources(lowered, self._target, pool))
