@@ -88,6 +88,12 @@ class Emitter:
         chunks = if_zero(product(out.shape), 0, chunks)
         self.items.append(Step(self.owner, self.label, Kernel(kernel, parameters), chunks, scratch, (out.buffer,)))
 
+    def also_writes(self, view: View) -> None:
+        """Give the last step a second result."""
+        step = self.items[-1]
+        assert isinstance(step, Step)
+        step.writes += (view.buffer,)
+
     @contextmanager
     def shared(self) -> Iterator[None]:
         """For steps whose results any node may use."""

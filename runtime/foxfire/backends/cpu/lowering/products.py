@@ -66,6 +66,11 @@ def strided_factor(emitter: Emitter, scratch: Scratch, view: View, batch: Shape,
     return _factor(emitter, scratch, panels, depth, view.shape[-1])
 
 
+def packed_factor(emitter: Emitter, scratch: Scratch, right: Matrices, batch_rank: int, depth: Dim) -> Factor:
+    panels = pack(right, emitter.target.panel_width, (1,) * batch_rank)
+    return _factor(emitter, scratch, panels, depth, right.codes.shape[-1], right.packing)
+
+
 def emit_product(
     emitter: Emitter,
     rows: MatrixRows | WindowRows,
@@ -79,9 +84,7 @@ def emit_product(
     """`depth` counts the words of one tap. Matrices go with a `batch` of at most one dimension."""
     scratch = Scratch()
     if isinstance(right, Matrices) and is_constant(right.codes):
-        panels = pack(right, emitter.target.panel_width, (1,) * len(batch))
-        columns = right.codes.shape[-1]
-        factor = _factor(emitter, scratch, panels, depth, columns, right.packing)
+        factor, columns = packed_factor(emitter, scratch, right, len(batch), depth), right.codes.shape[-1]
     else:
         if isinstance(right, Matrices):
             right = emitter.reshape(right.codes, (*batch, rows.taps * depth, right.codes.shape[-1]))

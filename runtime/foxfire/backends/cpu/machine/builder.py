@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from foxfire.backends.cpu.machine.faults import Fault
+from foxfire.backends.cpu.machine.faults import DETAIL_WORDS, Fault
 from foxfire.backends.cpu.machine.target import Target
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64, "half": 16, "float": 32, "double": 64}
@@ -312,6 +312,12 @@ class Builder:
 
     def leave(self, code: Index = 0) -> None:
         self.emit(f"ret {self.value(code, 'i32')}\nb{len(self._lines)}.unreached:")
+
+    def leave_if_cancelled(self) -> None:
+        """For a kernel whose chunks can be long."""
+        flag = self.load(self.parameters[1] + DETAIL_WORDS * 8, "ptr")
+        with self.when(self.assign("i32", 1, f"load volatile i32, {flag}").ne(0)):
+            self.leave()
 
     def fail_if(self, condition: Val, fault: Fault, *details: Index) -> None:
         """In a kernel, end the run if any lane holds. The fault's message shows the details."""

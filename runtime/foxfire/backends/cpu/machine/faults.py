@@ -2,8 +2,10 @@
 
 from enum import Enum
 
-# The first words of a run's buffer addresses are kept for the numbers that a fault's message shows.
+# The first words of a run's buffer addresses hold the numbers that a fault's message shows, and the next one the
+# address of the run's cancel flag.
 DETAIL_WORDS = 2
+RESERVED_WORDS = DETAIL_WORDS + 1
 
 
 class Fault(Enum):
@@ -12,6 +14,7 @@ class Fault(Enum):
     INDEX = 1, "index {0} is out of range for a dimension of size {1}", ("Gather", "Sparse", "Embedding")
     DIVISOR = 2, "integer division by zero", ("Div", "Mod")
     LENGTHS = 3, "a length or offset of {0} does not fit {1} indices", ("Sparse", "Embedding")
+    SEQUENCE = 4, "sequence length {0} is out of range for {1} steps", ("RNN", "GRU", "LSTM")
 
     def __init__(self, code: int, message: str, operators: tuple[str, ...]) -> None:
         self.code, self.message, self.operators = code, message, operators

@@ -8,7 +8,7 @@ import numpy as np
 
 from foxfire.backends.cpu.machine import memory, scheduler
 from foxfire.backends.cpu.machine.calls import Address, Routine
-from foxfire.backends.cpu.machine.faults import DETAIL_WORDS
+from foxfire.backends.cpu.machine.faults import RESERVED_WORDS
 from foxfire.backends.cpu.program import arena
 from foxfire.backends.cpu.program.items import Buffer, Check, Constant, Derived, Imported, Step
 from foxfire.backends.cpu.program.resources import Resources
@@ -46,8 +46,8 @@ class Planner:
         self._positions: dict[Dim, int] = {}
         used = dict.fromkeys(buffer for step in steps for buffer in step.buffers)
         places = arena.share_places(steps, {each for each in used if type(each) is Buffer} - set(outside))
-        self.places = slice(DETAIL_WORDS, DETAIL_WORDS + len(places))
-        self.numbers = {buffer: number for number, place in enumerate(places, DETAIL_WORDS) for buffer in place}
+        self.places = slice(RESERVED_WORDS, RESERVED_WORDS + len(places))
+        self.numbers = {buffer: number for number, place in enumerate(places, RESERVED_WORDS) for buffer in place}
         others = [each for each in used if each not in self.numbers]
         self.numbers |= {buffer: number for number, buffer in enumerate(others, self.places.stop)}
         self._addresses = np.zeros(self.places.stop + len(others), np.int64)

@@ -92,6 +92,7 @@ class Stretch:
 
     def _walk(self, plan: Plan, state: RunState) -> None:
         addresses, trace = plan.addresses.copy(), state.trace
+        addresses[DETAIL_WORDS] = cancel_flag = ctypes.addressof(state.context.cancel_flag)
         for buffer in self._planner.unplaced:
             addresses[self._planner.numbers[buffer]] = state.buffers[buffer].ctypes.data
         times = (ctypes.c_int64 * (len(self._steps) + 1))() if trace else None
@@ -103,7 +104,7 @@ class Stretch:
             addresses.ctypes.data,
             arena.address + plan.scratch_offset,
             plan.scratch_stride,
-            ctypes.addressof(state.context.cancel_flag),
+            cancel_flag,
             ctypes.addressof(times) if times else 0,
         )
         self._resources.pool.walk(ctypes.addressof(record))

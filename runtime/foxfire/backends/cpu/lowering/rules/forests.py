@@ -11,7 +11,7 @@ from foxfire.backends.cpu.lowering.site import Site, Standalone, require, rule
 from foxfire.backends.cpu.lowering.terms import apply, load
 from foxfire.backends.cpu.lowering.views import View
 from foxfire.backends.cpu.machine.calls import Address
-from foxfire.backends.cpu.program.items import Constant, Step
+from foxfire.backends.cpu.program.items import Constant
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import ceil_div, maximum, minimum
 from foxfire.kernels.binding import prepare
@@ -93,9 +93,8 @@ def tree_ensemble(site: Site) -> Standalone:
             labels=None if labels is None else _stored(labels),
             winners=None if labels is None else winners.address,
         )
-        step = emitter.items[-1]
-        assert isinstance(step, Step)
-        step.writes += (winners.buffer,) * (labels is not None)
+        if labels is not None:
+            emitter.also_writes(winners)
         return [winners] * (labels is not None) + [_TRANSFORMS[ensemble.transform](emitter, scores)]
 
     return Standalone(emit)
