@@ -87,11 +87,11 @@ def check(buildah: list[str], work: Path) -> None:
 
 
 def main() -> None:
-    os.environ.update(STORAGE_DRIVER="vfs", BUILDAH_ISOLATION="chroot")
+    os.environ["BUILDAH_ISOLATION"] = "chroot"
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         work.chmod(0o755)
-        buildah = ["buildah", f"--root={work / 'storage'}", f"--runroot={work / 'state'}"]
+        buildah = ["buildah", "--storage-driver=vfs", f"--root={work / 'storage'}", f"--runroot={work / 'state'}"]
         make_base(buildah)
         build(buildah, work)
         check(buildah, work)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from foxfire import Status
 from tests.support.cpu import Compiled, codes, normal, spoiled
-from tests.support.graphs import node_model, parse_model
+from tests.support.graphs import node_model, parse_model, refused
 
 # The weights' shape, and the attributes.
 CONVOLUTIONS = {
@@ -121,3 +122,23 @@ def test_pools(target, rng, op_type, attributes):
     compiled, _ = compile_window(target, op_type, 19, rank, [], attributes | extra)
     for x in images(rng, 19, rank):
         compiled.check({"in0": spoiled(rng, x)})
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shape", "attributes"),
+    [
+        ("Conv", (17, 3, 5, 5), {}),
+        ("Conv", (33, 32, 3, 3), {}),
+        ("Conv", (19, 1, 3, 3), {"group": 19}),
+        ("Conv", (6, 17, 1, 1), {"group": 2}),
+        ("ConvTranspose", (5, 4, 2, 2), {}),
+    ],
+)
+def test_channels_that_only_the_weights_fix(target, rng, op_type, shape, attributes):
+    channels = shape[0] if op_type == "ConvTranspose" else shape[1] * attributes.get("group", 1)
+    inputs = [normal(rng, 2, channels, 7, 9), normal(rng, *shape)]
+    model, feed = node_model(op_type, inputs, attributes, constants=[1], dynamic=True)
+    compiled = Compiled(model, target)
+    compiled.check(feed)
+    with refused(Status.MISMATCHING_SHAPE, "channels"):
+        compiled.run({"in0": normal(rng, 2, channels - 1, 7, 9)})

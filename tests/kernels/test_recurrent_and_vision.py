@@ -142,3 +142,10 @@ REFUSALS = {
 def test_refusals(backend, op_type, inputs, attributes, status):
     with refused(status, "'node'"):
         run_node(op_type, inputs, attributes, backend=backend, opset=23)
+
+
+def test_the_spectrum_of_a_steady_signal_has_a_phase():
+    window = (0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))).astype(np.float32)
+    steady = np.linspace(0.01, 1, 500, dtype=np.float32).repeat(20).reshape(-1, 20, 1)
+    (spectrum,) = run_node("STFT", [steady, np.array(5), window])
+    assert spectrum.any(-1).all()

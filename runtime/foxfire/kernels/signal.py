@@ -66,7 +66,9 @@ def stft(
     length = default if frame_length is None else scalar(frame_length, "frame_length")
     check_shape("window", window, length)
     framed = frames(signal, length, scalar(step, "frame_step"))
-    return _transform(framed if window is None else framed * window, length, 2, 0, onesided)
+    # In float32 a steady signal cancels to exact zeros, of which the phase that vocoders take is NaN.
+    precise = np.ones(length) if window is None else window.astype(np.float64)
+    return _transform(framed * precise, length, 2, 0, onesided).astype(x.dtype)
 
 
 def cosine_window(size: int, coefficients: Sequence[float], periodic: int = 1, datatype: int = 1) -> Array:

@@ -7,26 +7,28 @@ from foxfire.graph.shapes.facts import Shape
 from foxfire.graph.shapes.site import Site, UnknownError, replaced, rule
 from foxfire.graph.symbolic import Dim, if_zero, maximum
 
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
 
 
 @rule("RNN GRU LSTM")
+@rule("DynamicQuantizeLSTM", "com.microsoft")
 def recurrent(site: Site) -> None:
+    turn = -1 if site.node.domain else 1  # The quantized one has its weights transposed.
     order = -1 if site.attribute("layout", 0) else 1
     (steps, batch), features = site.shape(0, 3)[:2][::order], site.shape(0)[2]
-    directions, hidden = 1 + (site.attribute("direction") == "bidirectional"), site.shape(2, 3)[2]
+    directions, hidden = 1 + (site.attribute("direction") == "bidirectional"), site.shape(2, 3)[1:][::turn][1]
     hidden = site.equal(site.attribute("hidden_size", hidden), hidden, "hidden_size and the weights' size")
     gates, state = _GATES[site.node.op_type] * hidden, (*(directions, batch)[::order], hidden)
-    site.expect(1, directions, gates, features)
-    site.expect(2, directions, gates, hidden)
+    site.expect(1, directions, *(gates, features)[::turn])
+    site.expect(2, directions, *(gates, hidden)[::turn])
     site.expect(3, directions, 2 * gates)
     site.expect(4, batch)
     site.expect(5, *state)
     site.expect(6, *state)
     site.expect(7, directions, 3 * hidden)
-    site.output([steps, directions, batch, hidden] if order > 0 else [batch, steps, directions, hidden])
-    site.output(state)
-    site.output(state)
+    y = (steps, directions, batch, hidden) if order > 0 else (batch, steps, directions, hidden)
+    for shape in y, state, state:
+        site.output(shape, dtype=site.info(0).dtype)
 
 
 def by_head(site: Site, index: int, heads: int | None) -> Shape:

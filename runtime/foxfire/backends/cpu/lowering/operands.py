@@ -143,7 +143,7 @@ class Operands:
         return self.site.values.shape(self.right.codes) if self.right else self.site.shape(1)
 
     def input(self) -> View:
-        return self.site.values.view(self.left.codes) if self.left else self.site.view(0)
+        return self.site.view_of(self.left.codes) if self.left else self.site.view(0)
 
     @property
     def packing(self) -> int:

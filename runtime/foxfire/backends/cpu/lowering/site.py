@@ -5,7 +5,7 @@ recipe's function runs later, when fusion has been decided, and only it may ask 
 """
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from foxfire.backends.cpu.lowering.terms import Term, make_sweep
 from foxfire.backends.cpu.lowering.values import Values
 from foxfire.backends.cpu.lowering.views import Shape, View
 from foxfire.graph.shapes import Shapes
+from foxfire.graph.symbolic import Dim
 
 FLOATS = ("float16", "float32", "float64")
 SINGLE = ("float16", "float32")
@@ -100,6 +101,20 @@ class Site:
     def __init__(self, node: ir.Node, opset: int, shapes: Shapes, values: Values, emitter: Emitter) -> None:
         self.node, self.opset, self.shapes, self.values, self.emitter = node, opset, shapes, values, emitter
         self.reads: list[tuple[ir.Value, int | None]] = []
+        self._pinned: dict[Dim, int] = {}
+
+    def pin(self, dim: Dim) -> None:
+        """From now on show a free dimension as the number that the node's guards demand of it, if they do."""
+        for guard in self.shapes.guards(self.node):
+            if guard.kind == "zero" and isinstance(number := dim - guard.dim, int) and not isinstance(dim, int):
+                self._pinned[dim] = number
+
+    def view_of(self, value: ir.Value) -> View:
+        view = self.values.view(value)
+        return replace(view, shape=self._with_pins(view.shape))
+
+    def _with_pins(self, shape: Shape) -> Shape:
+        return tuple(self._pinned.get(dim, dim) for dim in shape) if self._pinned else shape
 
     def has(self, index: int) -> bool:
         return index < len(self.node.inputs) and self.node.inputs[index] is not None
@@ -117,7 +132,7 @@ class Site:
         return self.values.dtype(self.input(index))
 
     def shape(self, index: int = 0) -> Shape:
-        return self.values.shape(self.input(index))
+        return self._with_pins(self.values.shape(self.input(index)))
 
     @property
     def out_dtype(self) -> str:
@@ -131,7 +146,7 @@ class Site:
         return self.values.term(self.input(index))
 
     def view(self, index: int = 0) -> View:
-        return self.values.view(self.input(index))
+        return self.view_of(self.input(index))
 
     def require_types(self, types: Container[str], *indices: int) -> None:
         """Of these inputs, or else of the first."""

@@ -31,6 +31,7 @@ def channels_last(view: View) -> View:
 
 def fixed_window(site: Site) -> Window:
     found = window(site.node, site.shapes)
+    site.pin(site.shape()[1])  # Some exporters leave even the channels of an image free.
     sizes = (*found.kernel, site.shape()[1], site.out_shape[1])
     require(all(isinstance(each, int) and each > 0 for each in sizes), "a fixed window and number of channels")
     require(math.prod(found.kernel) <= _MAX_TAPS, f"a window of at most {_MAX_TAPS} elements")  # type: ignore[operator]
