@@ -7,7 +7,8 @@ ARG EXTRAS=""
 COPY . /source
 RUN python3 -m venv /opt/foxfire \
     && /opt/foxfire/bin/pip install --no-cache-dir --only-binary :all: "/source${EXTRAS:+[$EXTRAS]}" \
-    && /opt/foxfire/bin/pip uninstall --yes pip setuptools
+    && /opt/foxfire/bin/pip uninstall --yes pip setuptools \
+    && find /opt/foxfire/lib/*/site-packages/scipy /opt/foxfire/lib/*/site-packages/sympy -name tests -prune -exec rm -r {} +
 
 FROM ${BASE}
 COPY --from=build /opt/foxfire /opt/foxfire

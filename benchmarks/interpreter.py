@@ -15,7 +15,7 @@ _TARGET = 3
 
 @click.command(help=__doc__)
 @click.option("--model", "-m", "names", multiple=True, type=click.Choice(MODELS), default=_FLOAT_MODELS)
-@click.option("--rounds", "-r", type=click.IntRange(1), help="By default 3, and more for quick cases.")
+@click.option("--rounds", "-r", type=click.IntRange(1), help="By default 7, and more for quick cases.")
 def main(names: Sequence[str], rounds: int | None) -> None:
     rows = []
     try:

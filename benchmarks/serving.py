@@ -1,4 +1,4 @@
-"""Requests per second and p99 latency beside Triton, as perf_analyzer measures them over gRPC. See docs/serving.md."""
+"""Requests per second and p99 latency beside Triton, as perf_analyzer measures them over gRPC."""
 
 import argparse
 import csv

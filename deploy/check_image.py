@@ -61,7 +61,9 @@ def check(buildah: list[str], work: Path) -> None:
     cache = work / "cache"
     cache.mkdir()
     cache.chmod(0o1777)
-    run = [*buildah, "run", f"--volume={MODEL.parent}:/models:ro", f"--volume={cache}:/cache"]
+    # Given a folder for each of two declared volumes, buildah 1.28 mounts only one of them.
+    output(*buildah, "copy", container, MODEL, "/models/")
+    run = [*buildah, "run", f"--volume={cache}:/cache"]
     require(output(*run, container, "id", "-u") != "0", "the user is not root")
 
     # The container shares this machine's network, so it keeps to free ports on loopback.

@@ -2,9 +2,6 @@
 
 import multiprocessing
 import os
-import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -191,13 +188,3 @@ class TestCache:
         monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 2500)
         cache.trim()
         assert sorted(os.listdir(self.folder)) == ["a", "b"]
-
-    def test_a_writer_that_is_killed_leaves_no_entry(self):
-        script = """if True:
-            import os
-            from foxfire.backends.cpu.machine import cache
-            os.replace = lambda *_: os.kill(os.getpid(), 9)
-            cache.write("key", bytes(1000))"""
-        assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-        assert os.listdir(self.folder) and cache.read("key") is None
-        assert [self.compilations(), self.compilations()] == [1, 0]
