@@ -25,13 +25,17 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
-    """`element` is a float type or "uint8" or "uint4". Codes have a scale and an offset for each row."""
+    """`element` is a float type or "uint8" or "uint4". Codes have a scale and an offset for each row.
+
+    A table that `is_small` fits the last cache, and its rows are fetched straight into the first.
+    """
 
     start: Val
     rows: Val
     stride: Val
     columns: int
     element: str
+    is_small: bool
     scales: Column | None = None
     offsets: Column | None = None
 
@@ -92,8 +96,10 @@ class Lookup(NamedTuple):
         table, size = self.table, width * self.table.bits // 8
         _, row = self._row(k.min(place + max(4, _LINES_AHEAD // (size // _LINE + 1)), self.size - 1))
         start = table.start + row * table.stride + column * table.bits // 8
-        for offset in sorted({*range(0, size, _LINE), size - 1}):
-            k.prefetch(start + offset)
+        # Asking twice for one line costs as much as the row, so rows of whole lines are taken to start on one.
+        is_aligned = table.scales is None and table.columns * table.bits // 8 % _LINE == 0
+        for offset in sorted({*range(0, size, _LINE), 0 if is_aligned else size - 1}):
+            k.prefetch(start + offset, locality=3 if table.is_small else 2)
         if table.offsets is not None:
             k.prefetch(table.offsets.start + row * table.offsets.stride)
 

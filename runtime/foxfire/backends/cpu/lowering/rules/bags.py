@@ -7,7 +7,7 @@ from foxfire.backends.cpu.lowering.emitter import Emitter
 from foxfire.backends.cpu.lowering.site import FLOATS, SINGLE, DeclinedError, Site, Standalone, require, rule, shortcut
 from foxfire.backends.cpu.lowering.views import View
 from foxfire.backends.cpu.machine.calls import Address, Fixed
-from foxfire.backends.cpu.program.items import Label
+from foxfire.backends.cpu.program.items import Label, typical
 from foxfire.graph.function import origins
 from foxfire.graph.shapes import axes_of
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, product
@@ -18,6 +18,7 @@ _INDICES = ("int32", "int64")
 _UNWEIGHTED = ("SparseLengthsSum", "FusedRowwiseQuantizedSparseLengthsSum")
 # Some microseconds of work. Each chunk starts with nothing fetched ahead.
 _CHUNK_ELEMENTS = 1 << 16
+_SMALL_TABLE_BYTES = 8 << 20
 
 
 def _made(kind: Any, *fields: Any) -> Any:
@@ -35,7 +36,8 @@ def _matrix(emitter: Emitter, view: View) -> View:
 
 
 def _table(rows: View, columns: Dim, element: str, *coding: Column) -> Table:
-    return _made(Table, rows.address, rows.shape[0], rows.strides[0], Fixed(columns), element, *coding)
+    is_small = typical(rows.buffer.size) <= _SMALL_TABLE_BYTES
+    return _made(Table, rows.address, rows.shape[0], rows.strides[0], Fixed(columns), element, is_small, *coding)
 
 
 def _require_fixed_rows(columns: Dim) -> None:
