@@ -37,9 +37,7 @@ test-partitions: .venv/installed-test ## All 225 random graphs, cut over cpu dev
 soak: .venv/installed-test ## 100,000 mixed requests with reloads
 	SOAK_REQUESTS=100000 $(BIN)/python -m pytest -qs -m slow --timeout 7200 tests/serving/test_soak.py
 
-bench-serving: models .venv-clients/installed ## Requests per second beside Triton, and health under overload
-	$(CLIENTS)/pip install -q onnxruntime
-	$(CLIENTS)/pip install -q --no-deps nvidia-pytriton==0.7.0
+bench-serving: models .venv-clients/installed .venv-triton/installed ## Requests per second beside Triton, and health under overload
 	$(CLIENTS)/python -m benchmarks.serving
 	$(CLIENTS)/python -m benchmarks.overload
 
@@ -64,9 +62,13 @@ bench: models ## Speed beside ONNX Runtime and OpenVINO
 	$(FULL)/pip install -q --no-deps openvino  # Its dependencies include a telemetry package.
 	$(FULL)/python -m benchmarks.speed
 
-bench-costs: models ## Decoding, loading, memory, new shapes, batches and idle time
+bench-costs: models ## Decoding, loading, memory, overheads, lookups and the interpreter
 	$(FULL)/python -m benchmarks.decoding
 	$(FULL)/python -m benchmarks.costs
+	$(FULL)/python -m benchmarks.overhead
+	$(FULL)/python -m benchmarks.embeddings
+	$(FULL)/python -m benchmarks.interpreter
+	$(FULL)/python -m benchmarks.loading
 
 image: .venv/installed ## Build the Dockerfile with buildah, and get an inference from it (as root)
 	$(BIN)/python deploy/check_image.py
@@ -94,6 +96,12 @@ clean: ## Remove the environments and what was built
 
 .venv-full/installed: pyproject.toml | $(FULL)/pip
 	$(FULL)/pip install -q -e . --group test --group cluster --group models
+	@touch $@
+
+# With NumPy 2, this Triton answers with empty tensors.
+.venv-triton/installed: | .venv-triton/bin/pip
+	.venv-triton/bin/pip install -q 'numpy<2' 'onnxruntime==1.32.*'
+	.venv-triton/bin/pip install -q --no-deps nvidia-pytriton==0.7.0
 	@touch $@
 
 .venv-clients/installed: pyproject.toml tests/serving/clients/install_tools.sh | $(CLIENTS)/pip

@@ -2,8 +2,6 @@
 
 import argparse
 import csv
-import importlib.util
-import json
 import os
 import shutil
 import socket
@@ -28,6 +26,8 @@ from foxfire_proto.open_inference import messages
 from foxfire_server.comparison import TOLERANCE, relative_error
 from tests.serving.wire import Stub, request
 from tests.support.server import Server, wait_until
+
+TRITON_ENVIRONMENT = Path(__file__).resolve().parents[1] / ".venv-triton"
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,12 @@ def describe_to_triton(path: Path, foxfire: Stub, repository: Path, spin: bool) 
     (version / "model.onnx").symlink_to(path.resolve())
     shutil.copy(Path(__file__).with_name("triton_model.py"), version / "model.py")
     ours = foxfire.call("ModelConfig", name=path.stem).config
-    parameters = {"path": json.dumps(sys.path), "spin": str(int(spin))}
     config = messages.ModelConfig(
         backend="python",
         max_batch_size=ours.max_batch_size,
         input=ours.input,
         output=ours.output,
-        parameters={key: {"string_value": value} for key, value in parameters.items()},
+        parameters={"spin": {"string_value": str(int(spin))}},
     )
     (version.parent / "config.pbtxt").write_text(str(config))
 
@@ -82,10 +81,9 @@ def describe_to_triton(path: Path, foxfire: Stub, repository: Path, spin: bool) 
 @contextmanager
 def triton(repository: Path) -> Iterator[str]:
     """The server in NVIDIA's nvidia-pytriton wheel, on a free loopback port."""
-    package = importlib.util.find_spec("pytriton")
-    if package is None or package.origin is None:
+    home = next(TRITON_ENVIRONMENT.glob("lib/*/site-packages/pytriton/tritonserver"), None)
+    if home is None:
         sys.exit("Triton is missing; run this with: make bench-serving")
-    home = Path(package.origin).with_name("tritonserver")
     stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
     for program in (home / "bin" / "tritonserver", Path(shutil.copy(stub, home / "backends" / "python"))):
         program.chmod(0o755)
@@ -98,6 +96,7 @@ def triton(repository: Path) -> Iterator[str]:
     ]
     command += ["--allow-http=false", "--allow-metrics=false", "--grpc-address=127.0.0.1", f"--grpc-port={port}"]
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+    environment["PATH"] = f"{TRITON_ENVIRONMENT}/bin:{os.environ['PATH']}"  # Its Python takes its packages from there.
     log = repository.with_suffix(".log")
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
 

@@ -1,18 +1,15 @@
 """The model that Triton's Python backend runs in benchmarks/serving.py: ONNX Runtime on the file beside it."""
 
 import json
-import sys
 from pathlib import Path
 
+import onnxruntime
 import triton_python_backend_utils as backend
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
-        sys.path[:0] = json.loads(config["parameters"]["path"]["string_value"])  # Triton ignores PYTHONPATH.
-        import onnxruntime
-
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry(
             "session.intra_op.allow_spinning", config["parameters"]["spin"]["string_value"]
