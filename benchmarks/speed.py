@@ -14,6 +14,7 @@ from benchmarks import runners
 from benchmarks.chart import bar_chart
 from benchmarks.common import CONTROL, against, hardware, interleave, markdown_table
 from benchmarks.models import GROUPS, MODELS, Model
+from benchmarks.models.exact import exact_answer
 
 _FASTER_PEER_TARGET = 1.1  # For the core group's mean.
 
@@ -42,6 +43,8 @@ def measure(
     for case in cases:
         feed = model.feed(case)
         expected = peer(feed)
+        if model.magnifies_rounding:
+            expected = exact_answer(model.path, feed)
         error = runners.check_answer(f"{model.name} {case}: Foxfire", ours(feed), expected, model.tolerance)
         calls = {"foxfire": partial(ours, feed), "onnxruntime": partial(peer, feed)}
         if other:

@@ -66,6 +66,11 @@ GROUPS = {
     "2-bit": {"int2", "uint2"},
 }
 OTHER_TYPES = {"ai.foxfire": "[see its page](recommendation.md)"}
+SPECIAL = {
+    **dict.fromkeys([("", "Constant"), ("", "Shape"), ("", "Size")], "native: needs no step"),
+    **dict.fromkeys([("", "If"), ("", "Loop"), ("", "Scan")], "emulated, with compiled bodies"),
+    ("ai.foxfire", "Engine"): "needs an [`onnxruntime` device](engines.md)",
+}
 SPELLINGS = {"float": "float32", "double": "float64"}
 
 
@@ -93,7 +98,9 @@ def _tables() -> dict[str, list[str]]:
     tables = defaultdict(list)
     for key in sorted({*schemas, *kernels}, key=lambda key: (key[0], key[1].lower())):
         support = "emulated" if key in kernels else "expanded"
-        if key in native:
+        if key in SPECIAL:
+            support = SPECIAL[key]
+        elif key in native:
             support = f"native: {native[key]}" if native[key] else "native"
         elif any(rule.takes(*key) for rule in RULES):
             support = "decomposed"

@@ -15,12 +15,16 @@ from foxfire.dtypes import Array
 
 @dataclass(frozen=True)
 class Model:
-    """`cases` are the inputs that are timed, each with its target: ONNX Runtime's time over Foxfire's."""
+    """`cases` are the inputs that are timed, each with its target: ONNX Runtime's time over Foxfire's.
+
+    Answers are checked against ONNX Runtime's or, for a model that `magnifies_rounding`, against those in float64.
+    """
 
     name: str
     group: str
     cases: dict[str, float]
     tolerance: float = 1e-4
+    magnifies_rounding: bool = False
 
     @property
     def file(self) -> Path:
@@ -55,7 +59,8 @@ MODELS = {
         Model("distilgpt2", "families", {"prompt32": 0.7, "token65": 0.7}),
         Model("whisper-tiny", "families", {"30s": 0.7}),
         Model("detr", "families", {"320x416": 0.7}),
-        Model("piper", "families", {"phrase": 0.7}),
+        # ONNX Runtime's own answer is up to 1e-4 from the true one.
+        Model("piper", "families", {"phrase": 0.7}, magnifies_rounding=True),
         Model("mobilenet", "families", {"b1": 0.7}),
         Model("wav2vec2", "held-out", {"2s": 0.7}),
         Model("dinov2-small", "held-out", {"b1": 0.7}),

@@ -1,13 +1,17 @@
 """Real models against ONNX Runtime, within 1e-4 of each output's largest value."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx.utils import Extractor
 
 from benchmarks import runners
 from benchmarks.decoding import Decoder
 from benchmarks.models import MODELS
 from benchmarks.models.inputs import images
 from foxfire_server.comparison import relative_error
+from tests.support.graphs import run_model
+from tests.support.oracle import assert_model_matches
 
 pytestmark = pytest.mark.models
 
@@ -15,6 +19,7 @@ OTHER_SHAPES = {
     "detr": [images(2, 192, 128)],
     "mobilenet": [images(3)],
 }
+WHOLE = [name for name, model in MODELS.items() if model.group != "held-out" and not model.magnifies_rounding]
 
 
 def both(name, backend):
@@ -22,11 +27,20 @@ def both(name, backend):
     return runners.foxfire(path, 2, backend), runners.onnxruntime(path, 1)
 
 
-@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.group != "held-out"])
+@pytest.mark.parametrize("name", WHOLE)
 def test_model_matches_onnxruntime(name, backend):
     model, (ours, oracle) = MODELS[name], both(name, backend)
     for feed in [*map(model.feed, model.cases), *OTHER_SHAPES.get(name, [])]:
         assert relative_error(ours(feed), oracle(feed)) <= model.tolerance
+
+
+def test_a_voice_matches_onnxruntime_in_each_half(backend):
+    """The vocoder magnifies the rounding of the layers before it twenty times, in any runtime."""
+    model, feed = onnx.shape_inference.infer_shapes(onnx.load(MODELS["piper"].path)), MODELS["piper"].feed("phrase")
+    (latent,) = (node.input[0] for node in model.graph.node if node.name == "/dec/conv_pre/Conv")
+    encoder, vocoder = (Extractor(model).extract_model(*ends) for ends in ((feed, [latent]), ([latent], ["output"])))
+    assert_model_matches(encoder, feed, backend, 1e-4)
+    assert_model_matches(vocoder, {latent: run_model(encoder, feed, "oracle")[0]}, backend, 1e-4)
 
 
 def test_decoder_carries_its_cache_from_step_to_step(backend):
