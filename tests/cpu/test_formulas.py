@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 from onnx import helper
 
 from foxfire import Status
@@ -158,3 +159,13 @@ def test_quantizers_are_exact(target, rng, dtype):
     for x in (np.round(8 * normal(rng, 2, 3, 37)) / 4, normal(rng, 0, 3, 4), np.zeros((1, 3, 5), np.float32)):
         compiled.check({"x": x}, tolerance=0)
         compiled.check({"x": spoiled(rng, x)}, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "exact"), [("Exp", np.exp), ("Log", np.log), ("Erf", scipy.special.erf), ("Tanh", np.tanh)]
+)
+def test_the_stated_error_of_the_vector_functions(target, op_type, exact):
+    x = np.arange(0x00800000, 0x7F800000, 4099, dtype=np.uint32).view(np.float32)  # Across all normal numbers.
+    x = x if op_type == "Log" else np.concatenate([x[x < 87], -x[x < 87]])
+    (got,) = Compiled(fan_out([op_type], {"x": x}), target).run({"x": x})
+    np.testing.assert_allclose(got, exact(x.astype(np.float64)), rtol=5e-7)
