@@ -49,6 +49,8 @@ class Statistics:
         self.lock = threading.Lock()
         self.success, self.queue, self.compute = (Histogram(_LATENCY_BOUNDS_NS) for _ in range(3))
         self.failure, self.decoding, self.encoding = Total(), Total(), Total()
+        # perf_analyzer aborts unless a request's stages all have one count, so these count requests and not runs.
+        self.waiting, self.computing = Total(), Total()
         self.batches = Histogram(_BATCH_BOUNDS)
         self.rows = 0
         self.last_compute_ns = 0
@@ -65,11 +67,13 @@ class Statistics:
                 if run.batch_size in self._by_batch_size or len(self._by_batch_size) < _MAX_BATCH_SIZES:
                     self._by_batch_size[run.batch_size].add(compute_ns)
 
-    def add_success(self, rows: int, total_ns: int, decoding_ns: int, encoding_ns: int) -> None:
+    def add_success(self, run: Run, rows: int, total_ns: int, decoding_ns: int, encoding_ns: int) -> None:
         with self.lock:
             self.rows += rows
             self.success.add(total_ns)
             self.decoding.add(decoding_ns)
+            self.waiting.add(run.queue_ns)
+            self.computing.add(run.compute_ns)
             self.encoding.add(encoding_ns)
             self._last_request = time.time()
 
@@ -82,8 +86,8 @@ class Statistics:
         nothing = Total().as_duration()
         with self.lock:
             totals = {
-                **{"success": self.success, "fail": self.failure, "queue": self.queue, "compute_input": self.decoding},
-                **{"compute_infer": self.compute, "compute_output": self.encoding},
+                **{"success": self.success, "fail": self.failure, "queue": self.waiting},
+                **{"compute_input": self.decoding, "compute_infer": self.computing, "compute_output": self.encoding},
                 **{"cache_hit": Total(), "cache_miss": Total()},
             }
             return {

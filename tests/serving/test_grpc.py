@@ -275,3 +275,12 @@ def test_a_region_must_lie_inside_a_shared_memory_object(stub, name, shared_obje
     for cause, (key, offset, size) in refusals.items():
         with fails(BAD, cause):
             stub.call("SystemSharedMemoryRegister", name=name, key=key, offset=offset, byte_size=size)
+
+
+def test_the_stages_of_requests_have_one_count_even_after_a_failed_run(stub):
+    stub.infer("lookup", {"i": [0]})
+    with fails(Code.INVALID_ARGUMENT):
+        stub.infer("lookup", {"i": [1000]})
+    found = stub.statistics("lookup").inference_stats
+    stages = found.queue, found.compute_input, found.compute_infer, found.compute_output
+    assert {each.count for each in stages} == {found.success.count}

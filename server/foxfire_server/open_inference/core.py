@@ -75,7 +75,9 @@ class Call:
             statistics.add_failure(time.monotonic_ns() - self._started_ns)
             raise _as_triton_reports(error, self.run) from None
         now = time.monotonic_ns()
-        statistics.add_success(self._rows, now - self._started_ns, self._bound_ns - self._started_ns, now - computed_ns)
+        statistics.add_success(
+            self.run, self._rows, now - self._started_ns, self._bound_ns - self._started_ns, now - computed_ns
+        )
         return outputs
 
 
