@@ -117,7 +117,7 @@ def random_model(rng):
     steps = [graph.unary, graph.transpose, graph.reshape, graph.product, graph.attend, graph.window]
     while len(graph.nodes) < 14:
         x = graph.pick([*graph.shapes, *[[*graph.shapes][-1]] * 2 * len(graph.shapes)])
-        if abs(np.prod(graph.shapes[x])) < 3000:
+        if x == "x" or abs(np.prod(graph.shapes[x])) < 3000:
             graph.pick([*steps, *[graph.binary, graph.along] * 3])(x, graph.shapes[x])
     read = {name for node in graph.nodes for name in node.input}
     outputs = [name for name in list(graph.shapes)[1:] if name not in read or rng.random() < 0.05]

@@ -65,7 +65,11 @@ def linear_attention(
         now = (slice(None), slice(None), slice(step, step + 1))
         if decay is not None:
             state *= np.exp(decay[now]).swapaxes(2, 3)
-        state += k[now].swapaxes(2, 3) * (v[now] if beta is None else beta[now] * (v[now] - k[now] @ state))
+        update: Array = v[now]
+        if beta is not None:
+            recalled: Array = k[now] @ state
+            update = beta[now] * (update - recalled)
+        state += k[now].swapaxes(2, 3) * update
         y[now] = shared_product(q[now], state)
         if output_count > 2:
             states[:, step] = state
