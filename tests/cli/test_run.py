@@ -49,6 +49,7 @@ def test_every_kind_of_input_file(foxfire, difference, files, inputs):
 JSON_INPUTS = {
     "nested lists": b'{"a": [[5, 1]], "b": [[2.0, 4e0]]}',
     "shape and data": b'{"a": {"shape": [1, 2], "data": [5, 1]}, "b": [[2, 4]]}',
+    "sizes with a point": b'{"a": {"shape": [1.0, 2.0], "data": [5, 1]}, "b": [[2, 4]]}',
     "saved on Windows": b'\xef\xbb\xbf{\r\n"a": [[5, 1]],\r\n"b": [[2, 4]]\r\n}\r\n',
     "redirected in PowerShell": '{"a": [[5, 1]], "b": [[2, 4]]}'.encode("utf-16"),
     "an Open Inference request": b'{"inputs": [{"name": "b", "datatype": "FP32", "shape": [1, 2], "data": [2, 4]},'

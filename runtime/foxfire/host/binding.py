@@ -1,6 +1,7 @@
 """Checks a request's inputs and output names against a model's declarations."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -129,10 +130,17 @@ def _to_array(value: Any, declared: ValueType) -> Array:
         cause = "its rows differ in length" if isinstance(value, list | tuple) else str(error).partition("\n")[0]
         message = f"expected {expected}, got a {type(value).__name__} that is not a tensor: {cause}"
         raise FoxfireError(Status.MISMATCHING_SHAPE, message) from None
-    if hasattr(value, "__array__") or not declared.code or array.dtype.kind not in "biufc":
+    if hasattr(value, "__array__") or declared.code in (0, _STRING):
+        return array
+    if array.dtype.kind in "OUS":
+        for item in np.asarray(value, object).flat:
+            if not isinstance(item, Number):
+                message = f"expected {expected}, and {item!r:.80} is not a number"
+                raise FoxfireError(Status.MISMATCHING_DATATYPE, message)
+    if array.dtype.kind not in "biufc":
         return array
     dtype = numpy_type(declared.code)
-    if dtype.kind == "O" or (array.dtype.kind == "c" and dtype.kind != "c"):
+    if array.dtype.kind == "c" and dtype.kind != "c":
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)

@@ -179,8 +179,9 @@ def _from_json(value: Any, declared: ValueType) -> Any:
         return value if declared.code == _STRING else {int(key): item for key, item in value.items()}
     if isinstance(value, dict) and value.keys() >= {"shape", "data"}:
         data, shape = np.array(value["data"], object), value["shape"]
-        if not isinstance(shape, list) or not all(type(dim) is int and dim >= 0 for dim in shape):
+        if not isinstance(shape, list) or not all(type(d) in (int, float) and d >= 0 and d % 1 == 0 for d in shape):
             raise ValueError(f"a shape is a list of sizes, got {shape!r:.80}")
+        shape = list(map(int, shape))
         if data.size != math.prod(shape):
             raise ValueError(f"shape {shape} has {math.prod(shape)} elements, but its data has {data.size}")
         if not data.size and declared.code:  # Nested lists would lose the dimensions after an empty one.

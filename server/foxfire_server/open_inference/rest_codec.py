@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import operator
+import reprlib
 import zlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -83,10 +84,11 @@ def read_request(model: str, version: str, body: bytes, json_length: int, max_js
 def _read_input(name: str, entry: dict[str, Any], binary: memoryview) -> tuple[Input, memoryview]:
     """One input, and the binary data that is left after it."""
     datatype, parameters = member(entry, "datatype", str, required=True), member(entry, "parameters", dict)
-    shape = tuple(member(entry, "shape", list, required=True))
-    if len(shape) > codec.MAX_RANK or not all(type(dim) is int and abs(dim) < 1 << 64 for dim in shape):
-        message = f"'shape' must be at most {codec.MAX_RANK} whole numbers of 64 bits"
+    dims = member(entry, "shape", list, required=True)
+    if len(dims) > codec.MAX_RANK or not all(type(d) in (int, float) and abs(d) < 1 << 64 and d % 1 == 0 for d in dims):
+        message = f"'shape' must be at most {codec.MAX_RANK} whole numbers of 64 bits, got {reprlib.repr(dims)}"
         raise FoxfireError(Status.INVALID_SHAPE, message)
+    shape = tuple(map(int, dims))
     data = entry.get("data")
     if "binary_data_size" in parameters:
         size = whole_number(parameters, "binary_data_size")
