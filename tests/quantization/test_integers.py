@@ -101,6 +101,16 @@ def test_weights_are_within_half_a_step(granularity, scales):
     np.testing.assert_allclose(arrays["b/scale"], arrays["x/scale"] * scale)
 
 
+@pytest.mark.parametrize("schema", SCHEMAS)
+@pytest.mark.parametrize(("channels", "overflows"), [(3, False), (8, True)])
+def test_two_products_with_an_image_fit_16_bits(schema, channels, overflows):
+    model = parse_model(f"g (float[N,{channels},5,5] x) => (y) {{ y = Conv(x, w) }}", w=abs(normal(4, channels, 3, 3)))
+    images = {"x": normal(8, channels, 5, 5)}
+    small = quantize(model, profile(model, images), schema=schema)
+    assert (2 * 255 * np.abs(stored(small)["w/quantized"].astype(int)).max() > 32767) == overflows
+    assert measure(model, small, images).outputs[0].cosine > 0.999
+
+
 def test_a_large_bias_beside_tiny_weights_is_kept():
     model = parse_model("g (float[N,6] x) => (y) { y = Gemm(x, w, b) }", w=normal(6, 4) * 1e-9, b=normal(4) * 100)
     assert relative_error(run_model(quantize(model, profile(model, ROWS)), ROWS), run_model(model, ROWS)) < 1e-4

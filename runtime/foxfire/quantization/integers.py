@@ -29,6 +29,7 @@ _FOLLOWERS = {"Add", "Sub", "Mul", "Max", "Min", "Concat", "Relu", "LeakyRelu", 
 # The same, but they only move values, and so keep their input's coding.
 _MOVERS = {"MaxPool", "GlobalMaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"}
 _WEIGHT_BINS = 2048
+_COLOURS = 4
 
 
 @dataclass(frozen=True)
@@ -184,10 +185,18 @@ class _Quantizer:
             return
         weights = _finite(right)
         coding = self._weight_coding(weights, self._channel_axis(node, weights))
+        if self._could_saturate(node, weights):
+            coding = coding._replace(scale=coding.scale * 2, zero_point=coding.zero_point // 2)
         scaled = any(node.attributes.get_float(name, 1) != 1 for name in ("alpha", "beta"))
         if bias is not None and bias.const_value is not None and self.settings.bias != "float" and not scaled:
             coding = self._bias(node, bias, first, coding)
         self._store(node, 1, coding)
+
+    def _could_saturate(self, node: ir.Node, weights: Array) -> bool:
+        """Without VNNI, other runtimes add pairs of products in 16 bits, which an image's like colours overflow."""
+        is_default = (self.settings.dtype, self.settings.granularity) == (np.int8, "channel")
+        is_whole = node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1
+        return is_default and is_whole and weights.shape[1] <= _COLOURS
 
     def _operand(self, node: ir.Node, index: int) -> Coding:
         value = node.inputs[index]
