@@ -107,10 +107,11 @@ def test_histograms_count_each_request(server, stub, name):
         return [server.metric(f"{name}_{each}", model="scalar", version="1") for each in ("count", "sum")]
 
     count, total = read()
+    successes = server.metric("nv_inference_request_success", model="scalar")
     stub.infer("scalar", {"x": np.float32([1, 2]), "k": np.float32(3)})
     assert read()[0] == count + 1 == server.metric(f"{name}_bucket", model="scalar", le="+Inf")
     assert read()[1] >= total
-    assert server.metric("nv_inference_request_success", model="scalar") == count + 1
+    assert server.metric("nv_inference_request_success", model="scalar") == successes + 1
 
 
 def test_device_memory_follows_loads(server, stub, name):
