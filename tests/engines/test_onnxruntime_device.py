@@ -74,3 +74,17 @@ def test_a_missing_provider_or_package_is_named(monkeypatch):
     with pytest.raises(FoxfireError, match="pip install onnxruntime") as caught:
         Session(layers(1, 4), devices=["onnxruntime"])
     assert caught.value.status == Status.BACKEND_UNAVAILABLE
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = MatMulInteger(x, w) y = Cast<to=1>(n)",
+        "a = DequantizeLinear(x, one) b = DequantizeLinear(w, one, zero) y = MatMul(a, b)",
+    ],
+)
+def test_large_codes_do_not_saturate(body):
+    weights = {"w": np.full((64, 16), 127, np.int8), "one": np.float32(1), "zero": np.int8(0)}
+    model = model_of(f"g (uint8[N,64] x) => (float[N,16] y) {{ {body} }}", **weights)
+    (y,) = Session(model, "onnxruntime").run(None, {"x": np.full((4, 64), 255, np.uint8)})
+    assert (y == 64 * 255 * 127).all()

@@ -47,6 +47,7 @@ class Runtime:
         options.log_severity_level = _FATAL_ONLY
         options.enable_cpu_mem_arena = False  # An arena would keep memory that no account shows.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, 8-bit sums would saturate.
         model.ir_version = _IR_VERSION
         try:
             data = model.SerializeToString()
