@@ -65,7 +65,7 @@ def linear_attention(
         now = (slice(None), slice(None), slice(step, step + 1))
         if decay is not None:
             state *= np.exp(decay[now]).swapaxes(2, 3)
-        update: Array = v[now]
+        update: Array = v[now]  # As one expression, this step takes mypy minutes.
         if beta is not None:
             recalled: Array = k[now] @ state
             update = beta[now] * (update - recalled)
