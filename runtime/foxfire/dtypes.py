@@ -70,6 +70,11 @@ def type_code(dtype: np.dtype[Any]) -> int:
     return code
 
 
+def is_whole(value: object) -> bool:
+    """Whether a value from JSON is a whole number, written as 2 or as 2.0."""
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
 def describe_tensor(code: int, shape: Sequence[object] | None) -> str:
     """A tensor type as messages write it, such as float32[N,3,?]."""
     name = _TYPES[code][1].replace("object", "string") if code in _TYPES else "unknown"

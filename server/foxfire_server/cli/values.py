@@ -15,7 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from foxfire.dtypes import Value, ValueSpec, ValueType, describe
+from foxfire.dtypes import Value, ValueSpec, ValueType, describe, is_whole
 from foxfire.errors import FoxfireError, Status
 
 _STRING = onnx.TensorProto.STRING
@@ -179,7 +179,7 @@ def _from_json(value: Any, declared: ValueType) -> Any:
         return value if declared.code == _STRING else {int(key): item for key, item in value.items()}
     if isinstance(value, dict) and value.keys() >= {"shape", "data"}:
         data, shape = np.array(value["data"], object), value["shape"]
-        if not isinstance(shape, list) or not all(type(d) in (int, float) and d >= 0 and d % 1 == 0 for d in shape):
+        if not isinstance(shape, list) or not all(is_whole(dim) and dim >= 0 for dim in shape):
             raise ValueError(f"a shape is a list of sizes, got {shape!r:.80}")
         shape = list(map(int, shape))
         if data.size != math.prod(shape):

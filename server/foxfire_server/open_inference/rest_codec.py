@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from foxfire.dtypes import numpy_type
+from foxfire.dtypes import is_whole, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire_proto import codec
 from foxfire_server.open_inference.tensors import Input, Output, Request, whole_number
@@ -85,7 +85,7 @@ def _read_input(name: str, entry: dict[str, Any], binary: memoryview) -> tuple[I
     """One input, and the binary data that is left after it."""
     datatype, parameters = member(entry, "datatype", str, required=True), member(entry, "parameters", dict)
     dims = member(entry, "shape", list, required=True)
-    if len(dims) > codec.MAX_RANK or not all(type(d) in (int, float) and abs(d) < 1 << 64 and d % 1 == 0 for d in dims):
+    if len(dims) > codec.MAX_RANK or not all(is_whole(dim) and abs(dim) < 1 << 64 for dim in dims):
         message = f"'shape' must be at most {codec.MAX_RANK} whole numbers of 64 bits, got {reprlib.repr(dims)}"
         raise FoxfireError(Status.INVALID_SHAPE, message)
     shape = tuple(map(int, dims))

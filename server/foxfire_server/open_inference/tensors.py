@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from foxfire.dtypes import Array, Value, describe, numpy_type, type_code
+from foxfire.dtypes import Array, Value, describe, is_whole, numpy_type, type_code
 from foxfire.errors import FoxfireError, Status
 from foxfire_proto import codec
 from foxfire_server.repository.signature import CODES, DATATYPES, Signature, Tensor, fits, reshape
@@ -154,7 +154,7 @@ def _from_elements(datatype: str, shape: tuple[int, ...], elements: list[Any]) -
     allowed = _ELEMENT_TYPES.get(dtype.kind, {int, float})
     if not set(map(type, elements)) <= allowed or dtype.kind == "b":
         for element in elements:
-            whole = dtype.kind in "iu" and type(element) is float and element.is_integer() and abs(element) < 2**53
+            whole = dtype.kind in "iu" and is_whole(element) and abs(element) < 2**53
             if not (type(element) in allowed or whole) or (dtype.kind == "b" and element not in (0, 1)):
                 shown = element.decode(errors="replace") if isinstance(element, bytes) else element
                 raise FoxfireError(Status.INVALID_VALUE, f"{_sketch(shown)} is not a {datatype} value")
