@@ -195,8 +195,8 @@ class _Quantizer:
     def _could_saturate(self, node: ir.Node, weights: Array) -> bool:
         """Without VNNI, other runtimes add pairs of products in 16 bits, which an image's like colours overflow."""
         is_default = (self.settings.dtype, self.settings.granularity) == (np.int8, "channel")
-        is_whole = node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1
-        return is_default and is_whole and weights.shape[1] <= _COLOURS
+        is_ungrouped = node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1
+        return is_default and is_ungrouped and weights.shape[1] <= _COLOURS
 
     def _operand(self, node: ir.Node, index: int) -> Coding:
         value = node.inputs[index]
