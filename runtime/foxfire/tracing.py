@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntFlag
-from pathlib import Path
 from typing import Any
 
+from foxfire.drafts import write_text
 from foxfire.errors import FoxfireError, Status
 
 # The W3C header of the request that this thread is serving. A new Trace remembers it.
@@ -88,4 +88,4 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome's trace format, which Perfetto opens."""
-        Path(path).write_text(json.dumps({"traceEvents": self.chrome_events()}), encoding="utf-8")
+        write_text(path, json.dumps({"traceEvents": self.chrome_events()}))

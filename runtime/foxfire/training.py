@@ -10,11 +10,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from foxfire.drafts import identity
 from foxfire.dtypes import Array, describe
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph import writer
 from foxfire.graph.building import Builder
 from foxfire.graph.copying import copy_function
+from foxfire.graph.files import model_files
 from foxfire.graph.function import Function, make_constant, publish, values_of
 from foxfire.graph.loader import load, open_model
 from foxfire.graph.names import Names
@@ -61,6 +63,7 @@ class Trainer:
         self.l1_decay, self.l2_decay = l1_decay, l2_decay
         self._check_settings()
         self._function = load(model)
+        self._files = model_files(os.path.abspath(model)) if isinstance(model, str | os.PathLike) else []
         self.weights = _weights(self._function, train, {each.name for each in open_model(model)[0].graph.initializer})
         self._velocities = {name: np.zeros_like(array) for name, array in self.weights.items()}
         training, self._target = _with_gradients(self._function, list(self.weights), output, loss)
@@ -97,7 +100,9 @@ class Trainer:
         return writer.to_proto(self._trained())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        writer.save(self._trained(), path)
+        """Write the model with the current weights. The original's files stay, unless `path` is the original."""
+        in_place = self._files and identity(path) == identity(self._files[0])
+        writer.save(self._trained(), path, keep=() if in_place else self._files)
 
     def _check_settings(self) -> None:
         for name in ("learning_rate", "momentum", "l1_decay", "l2_decay", "batch_size"):

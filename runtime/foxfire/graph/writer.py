@@ -1,20 +1,28 @@
 """Writes a Function as an ordinary ONNX model."""
 
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
+from onnx.external_data_helper import set_external_data
 
+from foxfire.drafts import FileName, check_targets, drafts, identity, is_stream
 from foxfire.errors import FoxfireError, Status
+from foxfire.graph.files import model_files
 from foxfire.graph.function import Function, all_graphs, place
 from foxfire.graph.schemas import MapType, find_schema
+from foxfire.graph.stored import stored_tensors
 
 # Protobuf cannot hold 2 GiB, and the graph needs some of that.
 _MAX_INLINE_BYTES = (2 << 30) - (64 << 20)
+_MIN_EXTERNAL_BYTES = 1024  # Other tools need shapes and the like in the model itself.
+_ALIGNMENT = 64  # Other runtimes map the data file, and compute on it in place.
 _FIRST_IR_VERSION_WITH_CONSTANTS = 4
 
 
@@ -34,17 +42,49 @@ def to_proto(function: Function) -> onnx.ModelProto:
     return proto
 
 
-def save(function: Function, path: str | os.PathLike[str]) -> None:
-    """Write a binary model. Weights that are too large for one file go to another beside it, named `path`.data."""
+def save(function: Function, path: FileName, *, keep: Collection[FileName] = ()) -> None:
+    """Write a binary model, whole or not at all, and over no file in `keep`.
+
+    Weights that are too large for one file go to another beside it, named `path`.data if that name is to be had.
+    """
+    check_targets([path], keep)
     values = (value for graph in all_graphs(function.graph) for value in graph.initializers.values())
     external = sum(value.const_value.nbytes for value in values if value.const_value) > _MAX_INLINE_BYTES
-    proto, data = to_proto(function), Path(f"{os.fspath(path)}.data")
-    try:
+    if external and is_stream(path):
+        message = f"cannot write {os.fspath(path)!r}: the weights need a file beside the model, so it must be a file"
+        raise FoxfireError(Status.INVALID_NAME, message)
+    proto = to_proto(function)
+    paths = [path, _data_file(Path(path), keep)] if external else [path]
+    with drafts(paths) as files:
         if external:
-            data.unlink(missing_ok=True)  # ONNX would append to it.
-        onnx.save(proto, path, "protobuf", save_as_external_data=external, location=data.name)
-    except OSError as error:
-        raise FoxfireError(Status.INVALID_NAME, f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
+            _move_weights(proto, files[1], Path(paths[1]).name)
+        files[0].write(proto.SerializeToString())
+
+
+def _data_file(model: Path, keep: Collection[FileName]) -> Path:
+    """A file that is there already may hold another model's weights, unless the model being replaced reads it."""
+    try:
+        replaced = set(model_files(model))
+    except FoxfireError:
+        replaced = set()
+    kept = set(map(identity, keep))
+
+    def is_free(file: Path) -> bool:
+        is_own = file in replaced and not file.is_symlink()
+        return (is_own or not os.path.lexists(file)) and identity(file) not in kept
+
+    suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
+    return next(filter(is_free, (model.with_name(model.name + suffix) for suffix in suffixes)))
+
+
+def _move_weights(proto: onnx.ModelProto, file: BinaryIO, location: str) -> None:
+    for _, tensor, is_weight in stored_tensors(proto):
+        data = tensor.raw_data
+        if is_weight and len(data) >= _MIN_EXTERNAL_BYTES:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            set_external_data(tensor, location, file.tell(), len(data))
+            tensor.ClearField("raw_data")
+            file.write(data)
 
 
 def value_info(name: str, declared: ir.TypeProtocol | None, shape: ir.Shape | None = None) -> onnx.ValueInfoProto:

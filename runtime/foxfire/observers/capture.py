@@ -23,7 +23,7 @@ from foxfire.host.manager import Network, Run
 from foxfire.observers.export import Complaint
 
 VERSION = 1
-_MANIFEST = "capture.json"
+MANIFEST = "capture.json"
 
 
 class Capture:
@@ -70,7 +70,7 @@ class Capture:
 
 def check_version(folder: Path) -> None:
     """Refuse a capture in a format that this release does not know. A folder without a manifest is a test case."""
-    path = folder / _MANIFEST
+    path = folder / MANIFEST
     if not path.exists():
         return
     try:
@@ -86,7 +86,7 @@ def _write_model(name: str, function: Function, folder: Path) -> None:
     from foxfire.graph.writer import save
 
     save(function, folder / "model.onnx")
-    (folder / _MANIFEST).write_text(json.dumps({"version": VERSION, "model": name}) + "\n", encoding="utf-8")
+    (folder / MANIFEST).write_text(json.dumps({"version": VERSION, "model": name}) + "\n", encoding="utf-8")
 
 
 def _write_run(run: Run, folder: Path) -> None:

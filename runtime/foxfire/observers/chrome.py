@@ -1,13 +1,13 @@
 """Appends traces to a rotating set of files in Chrome's format, which Perfetto opens."""
 
 import json
-import os
-import tempfile
+import secrets
 import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from foxfire.drafts import draft
 from foxfire.tracing import Trace
 
 _HEAD = b'{"traceEvents": [\n{"name": "process_name", "ph": "M", "pid": 0, "args": {"name": "foxfire"}}'
@@ -53,13 +53,9 @@ class ChromeFiles:
         while len(self._files) >= self._kept:
             self._files.popleft().unlink(missing_ok=True)
         self._made += 1
-        prefix = f"trace-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{self._made:06}-"
-        descriptor, name = tempfile.mkstemp(".json", prefix, self._folder)
-        os.close(descriptor)
-        try:
-            Path(name).write_bytes(_HEAD + _TAIL)
-        except OSError:
-            os.unlink(name)
-            raise
-        self._files.append(Path(name))
+        started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        path = self._folder / f"trace-{started}-{self._made:06}-{secrets.token_hex(4)}.json"
+        with draft(path, mode=0o600) as file:
+            file.write(_HEAD + _TAIL)
+        self._files.append(path)
         self._end = len(_HEAD)

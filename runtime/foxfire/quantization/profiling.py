@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from foxfire.drafts import write_text
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.loader import Source, load
@@ -34,10 +35,7 @@ class Profile:
             for name, each in self._histograms.items()
         }
         document = {"format": _FORMAT, "version": _VERSION, "model": self._model, "values": values}
-        try:
-            Path(path).write_text(json.dumps(document, separators=(",", ":")) + "\n")
-        except OSError as error:
-            raise FoxfireError(Status.INVALID_NAME, f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
+        write_text(path, json.dumps(document, separators=(",", ":")) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":

@@ -10,6 +10,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from foxfire.drafts import write_text
 from foxfire.errors import FoxfireError
 from foxfire.report import NodeReport, Report
 from foxfire_server.cli import options
@@ -17,7 +18,8 @@ from foxfire_server.cli.common import json_option, print_json, print_refusal, pr
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _LOCAL = ("devices", "threads")
-_REMOTE = ("token", "tls", "root_certificates", "certificate", "private_key")
+_TLS_FILES = ("root_certificates", "certificate", "private_key")
+_REMOTE = ("token", "tls", *_TLS_FILES)
 
 
 @click.command("check")
@@ -54,6 +56,9 @@ def command(
             raise click.UsageError(f"{option.opts[0]} {'cannot go with' if server else 'needs'} --server")
     if draw and draw.suffix != ".svg":
         raise click.UsageError(f"--draw writes .svg, got {str(draw)!r}")
+    from foxfire_server.cli.targets import check_targets
+
+    check_targets([draw], models=[model], others=[plan, *(connection[name] for name in _TLS_FILES)])
     if server:
         report = _ask_server(server, model, plan, connection)
     else:
@@ -65,7 +70,7 @@ def command(
     if draw and report.ok:
         from foxfire_server.cli.drawing import draw_plan
 
-        draw.write_text(draw_plan(report), encoding="utf-8")
+        write_text(draw, draw_plan(report))
     if as_json:
         nodes = [asdict(node) | {"status": node.status.name} for node in report.nodes]
         print_json(asdict(report) | {"status": report.status.name, "nodes": nodes})

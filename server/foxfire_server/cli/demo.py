@@ -25,12 +25,14 @@ _DRAWN = 4
 def command(trace_file: Path, as_json: bool) -> None:
     """Start a server and classify handwritten digits through it. Needs no network."""
     from foxfire_client import Client
+    from foxfire_server.cli.targets import check_targets
     from foxfire_server.demo import MODEL, load_digits
 
     def say(text: str) -> None:
         if not as_json:
             click.echo(text)
 
+    check_targets([trace_file], others=MODEL.parent.iterdir())
     images, labels = load_digits("held_out")
     with _server() as address, Client(address) as client:
         say(f"Started a server on {address}, and asked it to check a small convolutional classifier.\n")

@@ -52,12 +52,14 @@ def _choice(name: str, choices: str, text: str) -> Any:
 def command(model: Path, data: Sequence[str], output: Path | None, precision: str, as_json: bool, **given: Any) -> None:
     """Quantize a model, or convert it to 16-bit floats, and report the error of each layer and output."""
     is_integer = precision.startswith("int")
-    _check_call(model, data, output, is_integer, given)
+    _check_call(data, output, is_integer, given)
     from foxfire import quantization
     from foxfire.graph.loader import load
     from foxfire.graph.writer import save
+    from foxfire_server.cli.targets import check_targets
     from foxfire_server.cli.values import read_inputs
 
+    read = check_targets([output, given["save_profile"]], models=[model], inputs=data, others=[given["profile_file"]])
     specs = load(model, weights=False).inputs
     samples = [read_inputs([file], specs) for file in data]
     shared = {name: given[name] for name in ("tables", "fp16_accumulation", "exclude") if given[name]}
@@ -79,7 +81,7 @@ def command(model: Path, data: Sequence[str], output: Path | None, precision: st
         quantization.measure(model, changed, samples, progress=True) if samples else quantization.Differences((), ())
     )
     result = load(changed)
-    save(result, output)
+    save(result, output, keep=[*read, *filter(None, [given["save_profile"]])])
     before, after = (
         sum(v.const_value.nbytes for v in each.graph.initializers.values() if v.const_value)
         for each in (load(model, weights=False), result)
@@ -101,7 +103,7 @@ def _figures(each: "Difference") -> list[str]:
     return [f"{each.relative_error:.2%}", f"{each.max_error:.3g}", f"{each.cosine:.5f}"]
 
 
-def _check_call(model: Path, data: Sequence[str], output: Path | None, is_integer: bool, given: dict[str, Any]) -> None:
+def _check_call(data: Sequence[str], output: Path | None, is_integer: bool, given: dict[str, Any]) -> None:
     context = click.get_current_context()
     typed = {
         p.name: p.opts[0]
@@ -119,10 +121,3 @@ def _check_call(model: Path, data: Sequence[str], output: Path | None, is_intege
         raise click.UsageError("give sample inputs with --data, or a profile of them with --profile")
     if output is None and not given["save_profile"]:
         raise click.UsageError("say where to write the model with --output")
-    taken = [path.resolve() for path in (model, given["profile_file"], *map(Path, data)) if path]
-    for path in filter(None, (output, given["save_profile"])):
-        if path.resolve() in taken:
-            raise click.UsageError(f"writing {str(path)!r} would overwrite a file that this command needs")
-        if not path.resolve().parent.is_dir():
-            raise click.UsageError(f"there is no folder {str(path.parent)!r} to write {path.name!r} in")
-        taken.append(path.resolve())

@@ -50,7 +50,8 @@ def command(
     from foxfire.graph.loader import load
     from foxfire.host.manager import HostManager
     from foxfire.host.plan import read_plan
-    from foxfire.observers.capture import check_version
+    from foxfire.observers.capture import MANIFEST, check_version
+    from foxfire_server.cli.targets import check_targets
     from foxfire_server.cli.values import to_json
     from foxfire_server.divergence import default_tolerance
 
@@ -61,7 +62,10 @@ def command(
     saved = _saved_runs(model) if model.is_dir() and not inputs and not shapes else []
     if len(saved) > 1 and (save or trace_file):
         raise click.UsageError(f"--save and --trace take one run: name one of the {len(saved)} in the folder as INPUT")
-    function = load(model / "model.onnx" if model.is_dir() else model, extra_outputs=outputs)
+    file = model / "model.onnx" if model.is_dir() else model
+    read = [*inputs, *map(str, saved)]
+    check_targets([save, trace_file], models=[file], inputs=read, others=[plan, model / MANIFEST])
+    function = load(file, extra_outputs=outputs)
     tolerance = default_tolerance(function) if tolerance is None else tolerance
     failures = 0
     with HostManager(devices, threads=threads) as host:

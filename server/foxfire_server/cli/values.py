@@ -6,7 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from foxfire.drafts import draft
 from foxfire.dtypes import Value, ValueSpec, ValueType, describe, is_whole
 from foxfire.errors import FoxfireError, Status
 
@@ -45,6 +46,18 @@ def read_inputs(arguments: Sequence[str], specs: Sequence[ValueSpec]) -> dict[st
             raise FoxfireError(Status.INVALID_NAME, f"input {min(twice)!r} is given twice")
         inputs |= found
     return inputs
+
+
+def input_files(arguments: Sequence[str]) -> Iterator[Path]:
+    """Every file that `read_inputs` and `read_data_set` may read for these arguments."""
+    for argument in arguments:
+        path = Path(argument) if _is_unnamed(argument) else Path(argument.partition("=")[2]).expanduser()
+        for file in path.glob("*put_*.pb") if path.is_dir() else [path]:
+            yield file
+            if file.suffix.lower() == ".pb" and file.is_file():
+                with _reading(file), suppress(DecodeError):  # It need not be a tensor.
+                    entries = onnx.TensorProto.FromString(file.read_bytes()).external_data
+                    yield from (file.parent / entry.value for entry in entries if entry.key == "location")
 
 
 def _is_unnamed(argument: str) -> bool:
@@ -214,7 +227,8 @@ def save_npz(path: Path, values: Mapping[str, Value]) -> None:
             raise FoxfireError(Status.UNSUPPORTED_DATATYPE, message)
         foreign = value.dtype.type.__module__ != "numpy"
         arrays[name] = value.astype(str if value.dtype.kind == "O" else np.float32 if foreign else value.dtype)
-    with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an output named `file` for its own argument.
+    # np.savez would take an output named `file` for its own argument.
+    with draft(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array)
