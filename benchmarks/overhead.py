@@ -15,7 +15,7 @@ import foxfire
 from benchmarks import runners
 from benchmarks.common import CONTROL, Timings, against, hardware, interleave, markdown_table
 from benchmarks.models import MODELS
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
 from foxfire.passes import optimize

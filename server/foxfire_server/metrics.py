@@ -59,6 +59,8 @@ class Metrics(Collector):
         yield _gauge("foxfire_host_queue_depth", "Runs that wait, in all.", (), {(): self._host.queue_depth})
         used = {(device.name,): device.used_bytes for device in self._host.devices}
         yield _gauge("foxfire_device_memory_used_bytes", "Memory accounted to a device.", ("device",), used)
+        idle = {(device.name,): device.idle_bytes for device in self._host.devices}
+        yield _gauge("foxfire_device_memory_idle_bytes", "Working memory kept between runs.", ("device",), idle)
         budgets = {(device.name,): device.memory_bytes for device in self._host.devices}
         yield _gauge("foxfire_device_memory_limit_bytes", "A device's memory budget.", ("device",), budgets)
         admitted = {(budget.name,): budget.used for budget in self._budgets}

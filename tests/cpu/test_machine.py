@@ -16,7 +16,7 @@ from foxfire.backends.cpu.machine import cache, compiler, scheduler
 from foxfire.backends.cpu.machine.calls import Routine
 from foxfire.backends.cpu.machine.target import Target
 from foxfire.backends.cpu.program.items import Step
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from tests.support.cpu import Compiled, codes, normal
 from tests.support.graphs import node_model, parse_model, refused

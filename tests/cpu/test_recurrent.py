@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from foxfire import FoxfireError, Status
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from tests.support.cpu import Compiled, normal, spoiled
 from tests.support.graphs import node_model, refused
 

@@ -5,7 +5,7 @@ from onnx import helper
 import foxfire
 from foxfire import Status
 from foxfire.backends import create_backend
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.graph.function import origins
 from foxfire.graph.loader import load
 from foxfire.graph.writer import to_proto

@@ -195,6 +195,36 @@ def test_a_run_too_large_for_its_device_fails_alone(backend, new_host, monkeypat
     assert host.devices[0].used_bytes == loaded
 
 
+SQUARE = model_of("""g (float[N,1] x) => (float[1,N] y) {
+    t = Transpose(x) sums = Add(x, t) shares = Softmax<axis = 0>(sums) y = MatMul(t, shares)
+}""")
+
+
+def test_the_models_of_a_device_share_its_idle_arena(new_host):
+    host = new_host("cpu:threads=1")
+    (device,), idle = host.devices, []
+    for network in [host.add(load(SQUARE), name="m") for _ in range(3)]:
+        np.testing.assert_allclose(network.run({"x": np.ones((512, 1), np.float32)})["y"], 1, rtol=1e-5)
+        idle.append(device.idle_bytes)
+    assert idle[0] == idle[1] == idle[2] >= 512 * 512 * 4
+    network.release()
+    assert device.idle_bytes == 0
+
+
+@pytest.mark.parametrize("newcomer", ["a load", "a run"])
+def test_an_idle_arena_is_given_up_when_its_room_is_needed(new_host, newcomer):
+    host = new_host("cpu:threads=1,memory=3MiB")
+    (device,) = host.devices
+    negate = host.add(load(model_of("g (float[N] x) => (float[N] y) { y = Neg(x) }")), name="m")
+    host.add(load(SQUARE), name="m").run({"x": np.ones((512, 1), np.float32)})
+    assert device.idle_bytes >= 1 << 20
+    if newcomer == "a load":
+        host.add(load(layers(1, 768)), name="m")
+    else:
+        assert negate.run({"x": np.ones(600_000, np.float32)})["y"].sum() == -600_000
+    assert device.idle_bytes < 1 << 19
+
+
 def growth(exercise, warm_up, count):
     """The bytes that Python and NumPy keep after `count` more calls."""
     tracemalloc.start()

@@ -4,7 +4,7 @@ import numpy as np
 
 from foxfire import FoxfireError
 from foxfire.backends.interpreter.executable import InterpretedFunction
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from tests.support.graphs import parse_model
 

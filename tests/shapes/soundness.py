@@ -4,7 +4,7 @@ import numpy as np
 
 from foxfire import FoxfireError, Status
 from foxfire.backends.interpreter import BoundNode
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import numpy_type
 from foxfire.graph.function import reads
 from foxfire.graph.symbolic import compile_dims, symbols_of

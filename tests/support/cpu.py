@@ -13,7 +13,7 @@ from foxfire.backends.cpu import CpuBackend
 from foxfire.backends.cpu.machine import memory
 from foxfire.backends.cpu.machine.target import Target, host_target
 from foxfire.backends.cpu.program import arena, resources
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from foxfire.passes import optimize
 

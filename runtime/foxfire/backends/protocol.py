@@ -1,18 +1,16 @@
 """What the host asks of a backend."""
 
-import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import onnx_ir as ir
 
+from foxfire.context import RunContext
 from foxfire.dtypes import Value
-from foxfire.errors import FoxfireError, Status
+from foxfire.errors import Status
 from foxfire.graph.function import Function
-from foxfire.limits import LIMITS
 from foxfire.report import Support
-from foxfire.tracing import Trace
 
 
 @dataclass(frozen=True)
@@ -32,32 +30,6 @@ class Assessment:
     weight_bytes: int
 
 
-class RunContext:
-    """The state of one run that outlives a partition. Any thread may cancel it."""
-
-    def __init__(self, trace: Trace | None = None) -> None:
-        self.trace = trace
-        self.cancel_flag = ctypes.c_int32(0)  # Generated code reads this between chunks.
-        self.on_cancel: Callable[[], None] | None = None  # For a runtime that must be told instead.
-        self._cause: FoxfireError | None = None
-
-    def cancel(self, cause: FoxfireError) -> None:
-        self._cause = self._cause or cause
-        self.cancel_flag.value = 1
-        if self.on_cancel is not None:
-            self.on_cancel()
-
-    def raise_if_cancelled(self) -> None:
-        if self._cause is not None:
-            raise self._cause
-
-    def claim_memory(self, nbytes: int) -> None:
-        """Called before a backend holds `nbytes` of working memory in all; raises if the run may not."""
-        if nbytes > LIMITS.max_run_bytes:
-            message = f"the run needs {nbytes} bytes; the limit max_run_bytes is {LIMITS.max_run_bytes}"
-            raise FoxfireError(Status.NO_DEVICE_MEMORY, message)
-
-
 class Executable(Protocol):
     """A compiled Function. It owns its weights, keeps no reference to the graph, and serves many threads at once."""
 
@@ -68,8 +40,22 @@ class Executable(Protocol):
         """
 
 
+class IdleMemory(Protocol):
+    """Working memory that a backend keeps between runs, so that the next need not allocate it."""
+
+    def idle_bytes(self) -> int: ...
+
+    def release_idle(self) -> None:
+        """Give all of it up. Any thread may call this at any time."""
+
+
 class Backend(Protocol):
+    """Each device has an instance of its own."""
+
     name: str
+
+    @property
+    def arenas(self) -> IdleMemory | None: ...
 
     def assess(self, function: Function) -> Assessment:
         """A verdict on each node of the main graph, reached without reading large weights."""

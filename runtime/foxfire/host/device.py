@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from foxfire.backends import create_backend
-from foxfire.backends.protocol import Executable, RunContext
+from foxfire.backends.protocol import Executable
+from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.spec import DeviceSpec, describe_size
@@ -55,6 +56,11 @@ class DeviceManager:
         return self.resident.weights + self._claimed
 
     @property
+    def idle_bytes(self) -> int:
+        """Working memory that is kept for the next run. It counts until something else needs its room."""
+        return 0 if self.backend.arenas is None else self.backend.arenas.idle_bytes()
+
+    @property
     def network_count(self) -> int:
         return len(self._reservations)
 
@@ -65,11 +71,14 @@ class DeviceManager:
                 raise self.no_room("the model", footprint.total, self.used_bytes)
             self._reservations[owner] = footprint
             self._add_up()
+            self._make_room()
 
     def refund(self, owner: object) -> None:
         with self._lock:
             if self._reservations.pop(owner, None) is not None:
                 self._add_up()
+                if self.backend.arenas is not None:  # They may have grown for this model alone.
+                    self.backend.arenas.release_idle()
 
     def claim(self, held: int, wanted: int) -> None:
         """Change the working memory of one run from `held` bytes to `wanted`."""
@@ -77,6 +86,7 @@ class DeviceManager:
             if wanted > held and self.used_bytes - held + wanted > self.memory_bytes:
                 raise self.no_room("the run", wanted, self.used_bytes - held)
             self._claimed += wanted - held
+            self._make_room()
 
     def run(
         self, executable: Executable, inputs: Mapping[str, Value], outputs: Sequence[str], context: "DeviceContext"
@@ -93,6 +103,11 @@ class DeviceManager:
                 self.claim(context.claimed, 0)
             if before:
                 os.sched_setaffinity(0, before)
+
+    def _make_room(self) -> None:
+        arenas = self.backend.arenas
+        if arenas is not None and self.used_bytes + arenas.idle_bytes() > self.memory_bytes:
+            arenas.release_idle()
 
     def _add_up(self) -> None:
         counted = None
@@ -119,3 +134,7 @@ class DeviceContext(RunContext):
             super().claim_memory(nbytes)
             self.device.claim(self.claimed, nbytes)
             self.claimed = nbytes
+
+    def has_room_for(self, nbytes: int) -> bool:
+        device = self.device
+        return device.used_bytes + device.idle_bytes - self.claimed + nbytes <= device.memory_bytes

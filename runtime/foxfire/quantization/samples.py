@@ -9,7 +9,7 @@ import rich.console
 import rich.progress
 
 from foxfire.backends.interpreter import BoundNode
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import Value, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, reads

@@ -7,6 +7,7 @@ from foxfire.backends.cpu.lowering.driver import choose_recipes, lower
 from foxfire.backends.cpu.lowering.site import RULES
 from foxfire.backends.cpu.machine.pool import shared_pool
 from foxfire.backends.cpu.machine.target import Target, host_target
+from foxfire.backends.cpu.program.arena import Arenas
 from foxfire.backends.cpu.program.items import Emulation
 from foxfire.backends.cpu.program.resources import Resources, weight_bytes
 from foxfire.backends.cpu.program.runner import CompiledFunction
@@ -30,6 +31,7 @@ class CpuBackend:
 
     def __init__(self, target: Target, threads: int, pool: str = "", cores: frozenset[int] = frozenset()) -> None:
         self._target, self._threads, self._pool, self._cores = target, threads, pool, cores
+        self.arenas = Arenas()
 
     def assess(self, function: Function) -> Assessment:
         lowering = choose_recipes(decompose(function), self._target)
@@ -52,7 +54,7 @@ class CpuBackend:
         function = merge_projections(decompose(function))
         lowered = lower(function, self._target, self._threads)
         pool = shared_pool(self._pool, self._threads, self._cores)
-        return CompiledFunction(lowered, function, Resources(lowered, self._target, pool))
+        return CompiledFunction(lowered, function, Resources(lowered, self._target, pool, self.arenas))
 
 
 def create(threads: int, options: Mapping[str, str]) -> CpuBackend:

@@ -35,6 +35,7 @@ def verdict(node: ir.Node, function: Function) -> Verdict:
 
 class Interpreter:
     name = "interpreter"
+    arenas = None
 
     def __init__(self, threads: int) -> None:
         self._threads = threads

@@ -6,7 +6,7 @@ import numpy as np
 
 from foxfire.backends.interpreter.blas import blas_threads
 from foxfire.backends.interpreter.program import Program
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.graph.function import Function
 from foxfire.kernels.binding import read_only

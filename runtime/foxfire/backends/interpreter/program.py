@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import Value, ValueType
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, captures, origins, reads, subgraphs

@@ -15,6 +15,7 @@ from foxfire.graph.shapes import analyze
 
 class OnnxRuntime:
     name = "onnxruntime"
+    arenas = None
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime

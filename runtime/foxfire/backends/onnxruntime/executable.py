@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from foxfire.backends.onnxruntime.engines import open_engine
 from foxfire.backends.onnxruntime.sessions import Runtime
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import Array, Value
 from foxfire.errors import FoxfireError
 from foxfire.graph.cut import Cuts

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from foxfire.backends.cpu.machine import memory
 from foxfire.backends.cpu.program.items import Buffer, Step, typical
+from foxfire.context import RunContext
 
 # An arena larger than this is returned to the system after its run.
 _MAX_KEPT_BYTES = 512 << 20
@@ -41,19 +42,32 @@ class Arena:
 
 
 class Arenas:
-    """As many as runs have been under way at once."""
+    """One device's, shared by all its models: as many as runs have been under way at once."""
 
     def __init__(self) -> None:
-        self._idle: list[Arena] = []
+        self._idle: list[Arena] = []  # Its appends and pops are atomic, so there is no lock for a fork to catch.
 
-    def borrow(self, size: int) -> Arena:
+    def borrow(self, size: int, context: RunContext, held: int) -> Arena:
+        """An arena of at least `size` bytes, claimed for a run that has `held` bytes beside it."""
         try:
-            arena = self._idle.pop()
+            arena = self._idle.pop()  # Before the claim, which would count it twice and might release it.
         except IndexError:
+            context.claim_memory(held + size)
             return Arena(size)
+        context.claim_memory(held + size)
+        if arena.size == size or (arena.size > size and context.has_room_for(held + arena.size)):
+            return arena
+        del arena  # It goes before its successor comes.
         # With room to spare, a sequence that grows by a token at a time seldom needs a new one.
-        return arena if arena.size >= size else Arena(size + size // 4)
+        roomy = size + size // 4
+        return Arena(roomy if context.has_room_for(held + roomy) else size)
 
     def give_back(self, arena: Arena) -> None:
         if arena.size <= _MAX_KEPT_BYTES:
             self._idle.append(arena)
+
+    def idle_bytes(self) -> int:
+        return sum([arena.size for arena in self._idle])
+
+    def release_idle(self) -> None:
+        self._idle.clear()

@@ -1,4 +1,4 @@
-"""What an Executable owns: machine code, packed weights and arenas."""
+"""What an Executable computes with: its machine code and packed weights, and its device's threads and arenas."""
 
 from collections.abc import Iterable
 
@@ -43,8 +43,8 @@ def place_constants(constants: list[Constant]) -> list[Array]:
 
 
 class Resources:
-    def __init__(self, lowered: LoweredGraph, target: Target, pool: Pool) -> None:
-        self.pool, self.arenas = pool, Arenas()
+    def __init__(self, lowered: LoweredGraph, target: Target, pool: Pool, arenas: Arenas) -> None:
+        self.pool, self.arenas = pool, arenas
         steps = _steps(lowered)
         functions: list[Kernel | Routine] = [step.kernel for step in steps]
         functions += {each for step in steps for each in step.kernel.arguments if isinstance(each, Routine)}

@@ -26,7 +26,7 @@ from foxfire.backends.interpreter import BoundNode
 from foxfire.backends.interpreter.blas import blas_threads
 from foxfire.backends.interpreter.executable import owned, read_only
 from foxfire.backends.interpreter.program import value_bytes
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import Value, describe
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function

@@ -9,10 +9,11 @@ import numpy as np
 
 from foxfire.backends.cpu.machine import memory, scheduler
 from foxfire.backends.cpu.machine.faults import DETAIL_WORDS, Fault
+from foxfire.backends.cpu.program.arena import Arena
 from foxfire.backends.cpu.program.items import Buffer, Check, Export, Imported, Item, Step
 from foxfire.backends.cpu.program.planner import Plan, Planner
 from foxfire.backends.cpu.program.resources import Resources
-from foxfire.backends.protocol import RunContext
+from foxfire.context import RunContext
 from foxfire.dtypes import Array, Value, describe
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.symbolic import Expr
@@ -69,12 +70,13 @@ class Stretch:
         fresh = [each for each in self._own if each not in buffers]
         sizes = planner.values(plan.sizes, [each.size for each in fresh])
         state.held += sum([size for each, size in zip(fresh, sizes, strict=True) if type(each) is Buffer])
-        state.context.claim_memory(state.held + plan.arena_bytes)
+        arena = self._resources.arenas.borrow(plan.arena_bytes, state.context, state.held)
         for buffer, size in zip(fresh, sizes, strict=True):
             is_imported = isinstance(buffer, Imported)
             buffers[buffer] = self._import(buffer, state, plan) if is_imported else memory.own_bytes(size)  # type: ignore[arg-type]
         if self._steps:
-            self._walk(plan, state)
+            self._walk(plan, state, arena)
+        self._resources.arenas.give_back(arena)
         for export in self._exports:
             shape = planner.values(plan.sizes, export.shape)
             state.slots[export.slot] = tensor = np.ndarray(shape, export.dtype, buffers[export.buffer])
@@ -90,13 +92,12 @@ class Stretch:
             raise FoxfireError(Status.MISMATCHING_SHAPE, f"a value differs from what the model implies: {message}")
         return value if value.flags.c_contiguous else np.ascontiguousarray(value)
 
-    def _walk(self, plan: Plan, state: RunState) -> None:
+    def _walk(self, plan: Plan, state: RunState, arena: Arena) -> None:
         addresses, trace = plan.addresses.copy(), state.trace
         addresses[DETAIL_WORDS] = cancel_flag = ctypes.addressof(state.context.cancel_flag)
         for buffer in self._planner.unplaced:
             addresses[self._planner.numbers[buffer]] = state.buffers[buffer].ctypes.data
         times = (ctypes.c_int64 * (len(self._steps) + 1))() if trace else None
-        arena = self._resources.arenas.borrow(plan.arena_bytes)
         addresses[self._planner.places] += arena.address
         record = _Record(
             plan.table_address,
@@ -108,7 +109,6 @@ class Stretch:
             ctypes.addressof(times) if times else 0,
         )
         self._resources.pool.walk(ctypes.addressof(record))
-        self._resources.arenas.give_back(arena)
         if trace and times:
             stamps = list(times)
             for (name, args), start, end in zip(self._spans, stamps, stamps[1:], strict=False):
