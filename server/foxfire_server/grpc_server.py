@@ -10,10 +10,10 @@ from google.protobuf.descriptor import FileDescriptor
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from foxfire.errors import FoxfireError
-from foxfire_server.admission import Budget
-from foxfire_server.auth import Right, UnauthenticatedError
+from foxfire_server.door.access import Right, UnauthenticatedError
+from foxfire_server.door.budgets import Budget
+from foxfire_server.door.codes import abort
 from foxfire_server.open_inference.core import Core
-from foxfire_server.status import abort
 
 _SIDE_THREADS = 8
 _PENDING_CALLS = 1 << 16  # gRPC cancels calls that it has received beyond this, before we can refuse them properly.

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from foxfire.errors import FoxfireError, Status
-from foxfire_server.status import abort
+from foxfire_server.door.codes import abort
 
 SERVICE_NAME: str = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 METHODS = frozenset(f"/{SERVICE_NAME}/{name}" for name in ("Check", "Watch"))

@@ -10,10 +10,10 @@ from prometheus_client.registry import Collector
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import HostManager
-from foxfire_server.admission import Budget
-from foxfire_server.logs import log
+from foxfire_server.door.budgets import Budget
+from foxfire_server.door.logs import log
+from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository.manager import Repository
-from foxfire_server.statistics import Statistics
 
 _MODEL = ("model", "version")
 # Name, field of Statistics, units in one of the metric's, and help.

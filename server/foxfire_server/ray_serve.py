@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from yarl import URL
 
 from foxfire.errors import FoxfireError, Status
-from foxfire_server.status import http_code
+from foxfire_server.door.codes import http_code
 
 __all__ = ["app"]
 

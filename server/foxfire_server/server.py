@@ -15,9 +15,10 @@ from foxfire.host.manager import HostManager
 from foxfire.observers.attach import attach
 from foxfire.observers.settings import ObserverSettings
 from foxfire_proto import onnxifi_pb2, open_inference
-from foxfire_server import grpc_server, health, listening
-from foxfire_server.auth import Right, is_loopback
-from foxfire_server.logs import log
+from foxfire_server import grpc_server, health
+from foxfire_server.door import listening
+from foxfire_server.door.access import Right, is_loopback
+from foxfire_server.door.logs import log
 from foxfire_server.onnxifi import service as onnxifi
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.open_inference import grpc_service

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from foxfire import FoxfireError, Status
 from foxfire_client import Client
-from foxfire_server import listening, logs
-from foxfire_server.auth import Policy, Right
+from foxfire_server.door import listening, logs
+from foxfire_server.door.access import Policy, Right
 from foxfire_server.settings import ServerSettings
 from tests.serving import models
 from tests.serving.wire import Code, Stub, X, arrays_of, fails, parameters, request

@@ -15,8 +15,8 @@ import click
 
 from foxfire.limits import LIMITS, Limits
 from foxfire.observers.settings import ObserverSettings
-from foxfire_server import logs
 from foxfire_server.cli.common import json_option, print_json, printable
+from foxfire_server.door import logs
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.settings import ServerSettings
 

@@ -16,11 +16,11 @@ from foxfire.onnxifi.graphs import Graph, RunOptions
 from foxfire.onnxifi.library import Library
 from foxfire_proto import messages
 from foxfire_proto.messages import pb
-from foxfire_server.admission import Budget
+from foxfire_server.door.budgets import Budget
+from foxfire_server.door.shared_memory import Regions
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.onnxifi.uploads import Upload
 from foxfire_server.onnxifi.windows import open_window
-from foxfire_server.shared_memory import Regions
 
 Context: TypeAlias = grpc.ServicerContext
 # From a served model's name and version to its network, which accepts runs while it is entered.

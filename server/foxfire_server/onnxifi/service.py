@@ -19,12 +19,12 @@ from foxfire.onnxifi.library import Library
 from foxfire.onnxifi.options import Options
 from foxfire.tracing import TRACEPARENT
 from foxfire_proto.messages import SERVICE, parse, pb
-from foxfire_server.admission import Budget
+from foxfire_server.door.budgets import Budget
+from foxfire_server.door.codes import abort
+from foxfire_server.door.shared_memory import Regions
 from foxfire_server.onnxifi.calls import Calls, Context, Served
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.onnxifi.uploads import Uploads
-from foxfire_server.shared_memory import Regions
-from foxfire_server.status import abort
 
 SERVICE_NAME: str = SERVICE.full_name
 LOAD_METHODS = frozenset(f"/{SERVICE_NAME}/{name}" for name in ("InitGraph", "GetBackendCompatibility", "SetOption"))

@@ -14,7 +14,7 @@ from foxfire.graph.formats import check_model_size
 from foxfire.limits import LIMITS
 from foxfire_proto import codec
 from foxfire_proto.messages import parse, pb, read_quantization
-from foxfire_server.admission import Budget
+from foxfire_server.door.budgets import Budget
 
 
 class Upload:

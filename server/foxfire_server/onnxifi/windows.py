@@ -8,7 +8,7 @@ from foxfire.errors import FoxfireError
 from foxfire.limits import check_tensor_size
 from foxfire.onnxifi.binding import Memory
 from foxfire_proto import codec
-from foxfire_server.shared_memory import Regions
+from foxfire_server.door.shared_memory import Regions
 
 
 class _Window(Memory):

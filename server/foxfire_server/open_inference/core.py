@@ -14,8 +14,9 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager, Run
 from foxfire.tracing import TRACEPARENT
-from foxfire_server.admission import Budget, stopping
-from foxfire_server.auth import Policy
+from foxfire_server.door.access import Policy
+from foxfire_server.door.budgets import Budget, stopping
+from foxfire_server.door.shared_memory import Regions
 from foxfire_server.metrics import Metrics
 from foxfire_server.open_inference import tensors
 from foxfire_server.open_inference.tensors import Output, Parameters, Request
@@ -24,7 +25,6 @@ from foxfire_server.repository.config import Config
 from foxfire_server.repository.manager import Repository
 from foxfire_server.repository.model import ServedModel
 from foxfire_server.settings import ServerSettings
-from foxfire_server.shared_memory import Regions
 
 # Given the way to cancel a run, arranges for it to be called if the client leaves; False if it has left already.
 OnLeave = Callable[[Callable[[], None]], bool]

@@ -10,11 +10,11 @@ import grpc
 
 from foxfire.errors import FoxfireError
 from foxfire_proto.open_inference import SERVICE, messages
-from foxfire_server.admission import stopping
+from foxfire_server.door.budgets import stopping
+from foxfire_server.door.codes import abort
 from foxfire_server.open_inference import grpc_codec
 from foxfire_server.open_inference.core import Core
 from foxfire_server.open_inference.grpc_stream import Send, Stream
-from foxfire_server.status import abort
 
 SERVICE_NAME: str = SERVICE.full_name
 HEALTH_METHODS = frozenset(f"/{SERVICE_NAME}/{name}" for name in ("ServerLive", "ServerReady", "ModelReady"))

@@ -8,10 +8,10 @@ import grpc
 
 from foxfire.errors import FoxfireError
 from foxfire_proto.open_inference import messages
+from foxfire_server.door.codes import grpc_code, shorten
 from foxfire_server.open_inference import grpc_codec
 from foxfire_server.open_inference.core import Call, Core
 from foxfire_server.open_inference.tensors import Request
-from foxfire_server.status import grpc_code, shorten
 
 MAX_PENDING = 64
 

@@ -15,12 +15,12 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from foxfire.errors import FoxfireError, Status
-from foxfire_server.auth import Right, UnauthenticatedError
+from foxfire_server.door.access import Right, UnauthenticatedError
+from foxfire_server.door.codes import http_code, shorten
 from foxfire_server.open_inference import rest_codec
 from foxfire_server.open_inference.core import Core
 from foxfire_server.open_inference.rest_body import Body
 from foxfire_server.open_inference.rest_routes import Answer, Ask, Route, Routes
-from foxfire_server.status import http_code, shorten
 
 _IDLE_SECONDS = 630  # Above the idle time of common load balancers, so that it is they who close.
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from foxfire.errors import FoxfireError, Status
-from foxfire_server.admission import Budget
+from foxfire_server.door.budgets import Budget
 from foxfire_server.open_inference.rest_codec import WINDOW_BITS, too_large
 
 SILENCE_SECONDS = 60

@@ -10,7 +10,7 @@ from google.protobuf import json_format
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from foxfire.errors import FoxfireError, Status
-from foxfire_server.auth import Right
+from foxfire_server.door.access import Right
 from foxfire_server.open_inference import rest_codec
 from foxfire_server.open_inference.core import Core, OnLeave
 from foxfire_server.open_inference.rest_codec import JSON_LENGTH_HEADER, WINDOW_BITS, member

@@ -12,8 +12,8 @@ import numpy as np
 from foxfire.dtypes import Array, Value, describe, is_whole, numpy_type, type_code
 from foxfire.errors import FoxfireError, Status
 from foxfire_proto import codec
+from foxfire_server.door.shared_memory import Region, Regions
 from foxfire_server.repository.signature import CODES, DATATYPES, Signature, Tensor, fits, reshape
-from foxfire_server.shared_memory import Region, Regions
 
 Parameters = Mapping[str, Any]
 

@@ -13,12 +13,12 @@ from pathlib import Path
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import HostManager, Network, Run
 from foxfire_proto.open_inference import messages
-from foxfire_server.logs import log
+from foxfire_server.door.logs import log
+from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository import config as configs
 from foxfire_server.repository import layout
 from foxfire_server.repository.model import Recipe, ServedModel, build
 from foxfire_server.settings import ServerSettings
-from foxfire_server.statistics import Statistics
 
 MAX_UPLOADED_MODELS = 256
 

@@ -16,12 +16,12 @@ from foxfire.host.manager import Batching, HostManager, Network
 from foxfire_proto import codec
 from foxfire_proto.open_inference import messages
 from foxfire_server import divergence
-from foxfire_server.logs import log
+from foxfire_server.door.logs import log
+from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository import signature as signatures
 from foxfire_server.repository.config import Config
 from foxfire_server.repository.signature import CODES, Signature, Tensor
 from foxfire_server.samples import sample_inputs
-from foxfire_server.statistics import Statistics
 
 WARM_UP_SECONDS = 20
 _MAX_WARM_UP_RUNS = 100

@@ -1,0 +1,1 @@
+"""What every protocol shares: the two ports, rights, budgets, counting and logging."""
