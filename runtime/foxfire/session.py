@@ -12,7 +12,7 @@ from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import load
 from foxfire.host.manager import MAX_CALLERS, Batching, HostManager, shared_host
-from foxfire.host.plan import PlanSource, read_plan
+from foxfire.host.placing.plan import PlanSource, read_plan
 from foxfire.report import Report
 from foxfire.tracing import Trace
 

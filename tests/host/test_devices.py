@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from foxfire import FoxfireError, Session, Status
+from foxfire import FoxfireError, Session, Status, system
 from foxfire.graph.loader import load
-from foxfire.host import machine
-from foxfire.host.spec import parse_devices
+from foxfire.host.devices.spec import parse_devices
 from foxfire.limits import LIMITS
 from tests.support.host import layers, model_of, rows, wait_for
 
@@ -62,10 +61,10 @@ def container(tmp_path, monkeypatch):
         for name, text in {"own": own, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
-        monkeypatch.setattr(machine, "core_quotas", machine.core_quotas.__wrapped__)
-        monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
-        monkeypatch.setattr(machine, "usable_cores", lambda: frozenset(range(64)))
+        monkeypatch.setattr(system, "CGROUP_ROOT", tmp_path)
+        monkeypatch.setattr(system, "core_quotas", system.core_quotas.__wrapped__)
+        monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "own")
+        monkeypatch.setattr(system, "usable_cores", lambda: frozenset(range(64)))
 
     return describe
 

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from foxfire import Status
-from foxfire.host.device import DeviceManager
+from foxfire.host.devices.device import DeviceManager
 from foxfire.host.manager import HostManager
 from foxfire_server.open_inference import grpc_codec
 from foxfire_server.open_inference.core import Core

@@ -3,19 +3,19 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from foxfire import system
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host import machine
-from foxfire.host.batching import Batcher, Batching
-from foxfire.host.device import DeviceManager
-from foxfire.host.job import Stage, as_foxfire_error
-from foxfire.host.lane import Lane
+from foxfire.host.devices.device import DeviceManager
+from foxfire.host.devices.spec import parse_devices
 from foxfire.host.network import Network
-from foxfire.host.placement import Placement, place
-from foxfire.host.plan import PlanSource, parse_plan
-from foxfire.host.run import Run
-from foxfire.host.scheduler import Scheduler
-from foxfire.host.spec import parse_devices
+from foxfire.host.placing.placement import Placement, place
+from foxfire.host.placing.plan import PlanSource, parse_plan
+from foxfire.host.running.batching import Batcher, Batching
+from foxfire.host.running.job import CompiledPartition, as_foxfire_error
+from foxfire.host.running.lane import Lane
+from foxfire.host.running.run import Run
+from foxfire.host.running.scheduler import Scheduler
 from foxfire.report import Report
 from foxfire.tracing import Trace
 
@@ -100,7 +100,7 @@ class HostManager:
         network, placement = self._reserve(function, name, plan)
         try:
             stages = [
-                Stage.compile(index, partition.piece.function, partition.devices)
+                CompiledPartition.compile(index, partition.piece.function, partition.devices)
                 for index, partition in enumerate(placement.partitions)
             ]
             stacked = tuple(spec.name for spec in network.inputs if spec.required)
@@ -117,7 +117,7 @@ class HostManager:
                 raise as_foxfire_error(error, "compiling") from error
             raise
         del placement
-        machine.return_free_memory()
+        system.return_free_memory()
         return network
 
     def forget(self, network: Network) -> None:
@@ -125,7 +125,7 @@ class HostManager:
         self._networks.pop(network, None)
         for device in self.devices:
             device.refund(network)
-        machine.return_free_memory()
+        system.return_free_memory()
 
     def close(self, *, cancel: bool = False) -> None:
         """Release every network, after its runs have finished or been cancelled."""
@@ -172,7 +172,7 @@ class HostManager:
 
 def shared_host(backend: str = "cpu", threads: int | None = None) -> HostManager:
     """The process's own host for one default device, so that all its users together keep to one thread budget."""
-    return _shared_host(backend, machine.default_threads() if threads is None else threads)
+    return _shared_host(backend, system.default_threads() if threads is None else threads)
 
 
 @functools.cache

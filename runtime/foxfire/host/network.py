@@ -9,9 +9,9 @@ import numpy as np
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host.binding import Binder
-from foxfire.host.lane import Lane
-from foxfire.host.run import Run, check_seconds
+from foxfire.host.binder import Binder
+from foxfire.host.running.lane import Lane
+from foxfire.host.running.run import Run, check_seconds
 from foxfire.report import Report
 from foxfire.tracing import Trace, TraceLevel
 

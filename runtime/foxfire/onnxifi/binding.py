@@ -20,7 +20,7 @@ from foxfire.descriptors import (
 )
 from foxfire.dtypes import Array, Value, ValueSpec, ValueType, describe, describe_tensor, numpy_type
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.binding import list_names
+from foxfire.host.binder import list_names
 from foxfire.host.manager import Network
 from foxfire.limits import check_tensor_size
 from foxfire.onnxifi import quantized

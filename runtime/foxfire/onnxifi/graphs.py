@@ -9,7 +9,7 @@ from foxfire.descriptors import Inputs, Outputs, Result, value_bytes
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import Network, Run
-from foxfire.host.run import check_seconds
+from foxfire.host.running.run import check_seconds
 from foxfire.onnxifi.binding import Binding
 from foxfire.onnxifi.events import Event
 from foxfire.onnxifi.handles import Holdings, Resource

@@ -11,7 +11,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.loader import Source, load
 from foxfire.host.manager import HostManager, Network
-from foxfire.host.plan import PlanSource, parse_plan
+from foxfire.host.placing.plan import PlanSource, parse_plan
 from foxfire.onnxifi.backends import EXTENSIONS, Backend, backend_info, traces_every_run
 from foxfire.onnxifi.binding import Binding
 from foxfire.onnxifi.constants import EventState

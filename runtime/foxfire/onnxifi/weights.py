@@ -11,7 +11,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.formats import check_model_size
 from foxfire.graph.function import Function, all_graphs, make_constant, publish
 from foxfire.graph.tensors import AbsentTensor, constant_tensor
-from foxfire.host.binding import Binder, list_names
+from foxfire.host.binder import Binder, list_names
 from foxfire.onnxifi.binding import convert_input
 from foxfire.onnxifi.quantized import consumed_as
 

@@ -14,7 +14,7 @@ from foxfire.dtypes import Value, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, reads
 from foxfire.graph.rows import why_not_batchable
-from foxfire.host.binding import Binder
+from foxfire.host.binder import Binder
 
 Feed: TypeAlias = Mapping[str, Any]
 Samples: TypeAlias = Feed | Iterable[Feed]

@@ -41,7 +41,7 @@ def command(
     """Time a model, one request after another. INPUT is as in run."""
     from foxfire.graph.loader import load
     from foxfire.host.manager import HostManager
-    from foxfire.host.plan import read_plan
+    from foxfire.host.placing.plan import read_plan
 
     with HostManager(devices, threads=threads) as host:
         start = time.perf_counter()

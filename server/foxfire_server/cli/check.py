@@ -82,7 +82,7 @@ def command(
 
 
 def _ask_server(address: str, model: Path, plan: str | None, connection: dict[str, Any]) -> Report:
-    from foxfire.host.plan import read_plan
+    from foxfire.host.placing.plan import read_plan
     from foxfire_client import Client
 
     read_plan(plan)  # Names the fault in a plan or its file.
@@ -94,7 +94,7 @@ def _ask_server(address: str, model: Path, plan: str | None, connection: dict[st
 
 
 def show_report(report: Report, summary: bool) -> None:
-    from foxfire.host.spec import describe_size
+    from foxfire.host.devices.spec import describe_size
 
     if summary:
         kinds = Counter(_describe(node) for node in report.nodes)

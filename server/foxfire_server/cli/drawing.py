@@ -3,7 +3,7 @@
 from collections import Counter
 from html import escape
 
-from foxfire.host.spec import describe_size
+from foxfire.host.devices.spec import describe_size
 from foxfire.report import Report
 from foxfire_server.cli.common import printable
 

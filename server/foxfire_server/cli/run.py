@@ -49,7 +49,7 @@ def command(
     """
     from foxfire.graph.loader import load
     from foxfire.host.manager import HostManager
-    from foxfire.host.plan import read_plan
+    from foxfire.host.placing.plan import read_plan
     from foxfire.observers.capture import MANIFEST, check_version
     from foxfire_server.cli.targets import check_targets
     from foxfire_server.cli.values import to_json

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foxfire.host.run import Run
+from foxfire.host.running.run import Run
 
 _LATENCY_BOUNDS_NS = [int(step * 10**power) for power in range(5, 11) for step in (1, 2.5, 5)]  # 0.1 ms to 50 s.
 _BATCH_BOUNDS = [2**power for power in range(11)]

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foxfire.host.batching import Batcher
-from foxfire.host.device import DeviceManager
-from foxfire.host.job import Job, Route, Stage
-from foxfire.host.run import Run
+from foxfire.host.devices.device import DeviceManager
+from foxfire.host.running.batching import Batcher
+from foxfire.host.running.job import CompiledPartition, Job, Route
+from foxfire.host.running.run import Run
 
 _CACHED_ROUTES = 64
 _rank = operator.attrgetter("priority", "id")
@@ -20,12 +20,12 @@ class Offer(NamedTuple):
 
     run: Run
     job: Job | None
-    stage: Stage
+    stage: CompiledPartition
     device: DeviceManager
 
 
 class Lane:
-    def __init__(self, stages: Sequence[Stage], batcher: Batcher | None, max_queue: int) -> None:
+    def __init__(self, stages: Sequence[CompiledPartition], batcher: Batcher | None, max_queue: int) -> None:
         self.stages = list(stages)
         self.batcher = batcher
         self.max_queue = max_queue

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.device import DeviceManager
-from foxfire.host.job import Job, Stage
-from foxfire.host.lane import Lane, Offer
-from foxfire.host.run import Run
-from foxfire.host.workers import Workers
+from foxfire.host.devices.device import DeviceManager
+from foxfire.host.running.job import CompiledPartition, Job
+from foxfire.host.running.lane import Lane, Offer
+from foxfire.host.running.run import Run
+from foxfire.host.running.workers import Workers
 
 # A network that has lost this many turns to more urgent ones goes next, whatever its priority.
 PATIENCE = 16
@@ -24,7 +24,7 @@ PATIENCE = 16
 class Task(NamedTuple):
     lane: Lane
     job: Job
-    stage: Stage
+    stage: CompiledPartition
     device: DeviceManager
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
+from foxfire import system
 from foxfire.backends import backend_options
 from foxfire.errors import FoxfireError, Status
-from foxfire.host import machine
 
 MAX_THREADS = 1024
 _UNITS = {"": 1, "b": 1} | {
@@ -41,7 +41,7 @@ def parse_devices(texts: Sequence[str], threads: int | None = None) -> list[Devi
     given = [_parse(text) for text in ([texts] if isinstance(texts, str) else texts)]
     if not given:
         raise FoxfireError(Status.INVALID_PROPERTY, "at least one device is needed")
-    budget, memory = threads or machine.default_threads(), machine.total_memory()
+    budget, memory = threads or system.default_threads(), system.total_memory()
     specs: list[DeviceSpec] = []
     for spec in given:
         stated = [other.threads for other in given if other.backend == spec.backend]
@@ -79,8 +79,8 @@ def _count(text: str) -> int:
 def _cores(text: str) -> frozenset[int]:
     spans = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip()) for part in text.split("+")]
     cores = frozenset(core for span in spans if span for core in range(int(span[1]), int(span[2] or span[1]) + 1))
-    if not all(spans) or not cores or not cores <= machine.usable_cores():
-        raise ValueError(f"cores such as 0+1 or 0-3, from among {sorted(machine.usable_cores())}")
+    if not all(spans) or not cores or not cores <= system.usable_cores():
+        raise ValueError(f"cores such as 0+1 or 0-3, from among {sorted(system.usable_cores())}")
     return cores
 
 

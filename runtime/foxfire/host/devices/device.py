@@ -10,7 +10,7 @@ from foxfire.backends.protocol import Executable
 from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.spec import DeviceSpec, describe_size
+from foxfire.host.devices.spec import DeviceSpec, describe_size
 from foxfire.tracing import Trace
 
 

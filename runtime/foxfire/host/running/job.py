@@ -11,17 +11,17 @@ from foxfire.backends.protocol import Executable
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host.batching import Batcher, split
-from foxfire.host.binding import Binder
-from foxfire.host.device import DeviceContext, DeviceManager
-from foxfire.host.run import Run
+from foxfire.host.binder import Binder
+from foxfire.host.devices.device import DeviceContext, DeviceManager
+from foxfire.host.running.batching import Batcher, split
+from foxfire.host.running.run import Run
 from foxfire.tracing import Trace, TraceLevel
 
 _log = logging.getLogger("foxfire.host")
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class CompiledPartition:
     """A compiled partition, with an Executable on each device that holds a replica of it."""
 
     index: int
@@ -31,7 +31,7 @@ class Stage:
     binder: Binder
 
     @classmethod
-    def compile(cls, index: int, function: Function, devices: Iterable[DeviceManager]) -> "Stage":
+    def compile(cls, index: int, function: Function, devices: Iterable[DeviceManager]) -> "CompiledPartition":
         inputs, outputs = (tuple(spec.name for spec in specs) for specs in (function.inputs, function.outputs))
         executables = {device: device.backend.compile(function) for device in devices}
         return cls(index, inputs, outputs, executables, Binder(function.inputs, function.outputs, {}))
@@ -47,16 +47,16 @@ class Stage:
 class Route:
     """The stages that some outputs depend on, what each must give, and which stages it waits for."""
 
-    def __init__(self, stages: Sequence[Stage], outputs: Iterable[str]) -> None:
+    def __init__(self, stages: Sequence[CompiledPartition], outputs: Iterable[str]) -> None:
         self.readers = Counter(outputs)
-        self.gives: dict[Stage, tuple[str, ...]] = {}
+        self.gives: dict[CompiledPartition, tuple[str, ...]] = {}
         for stage in reversed(stages):
             if names := tuple(name for name in stage.outputs if name in self.readers):
                 self.gives[stage] = names
                 self.readers.update(stage.inputs)
-        self.parents: dict[Stage, set[Stage]] = {}
-        self.children: dict[Stage, list[Stage]] = {}
-        givers: dict[str, Stage] = {}
+        self.parents: dict[CompiledPartition, set[CompiledPartition]] = {}
+        self.children: dict[CompiledPartition, list[CompiledPartition]] = {}
+        givers: dict[str, CompiledPartition] = {}
         for stage, names in reversed(self.gives.items()):
             self.parents[stage] = {givers[name] for name in stage.inputs if name in givers}
             self.children[stage] = []
@@ -73,11 +73,11 @@ class Job:
         self.runs = runs
         self.route = route
         self.ready = list(route.roots)
-        self.computing: dict[Stage, DeviceContext] = {}
+        self.computing: dict[CompiledPartition, DeviceContext] = {}
         self.error: FoxfireError | None = None
         self.trace = runs[0].trace
         self.results: list[dict[str, Value]] = []
-        self._finished: set[Stage] = set()
+        self._finished: set[CompiledPartition] = set()
         self._values = dict(runs[0].inputs)
         self._readers = dict(route.readers)
         self._batcher = batcher if len(runs) > 1 else None
@@ -89,11 +89,11 @@ class Job:
     def over(self) -> bool:
         return not self.ready and not self.computing
 
-    def begin(self, stage: Stage, device: DeviceManager) -> None:
+    def begin(self, stage: CompiledPartition, device: DeviceManager) -> None:
         self.ready.remove(stage)
         self.computing[stage] = DeviceContext(device, self.trace)
 
-    def compute(self, stage: Stage) -> dict[str, Value] | FoxfireError:
+    def compute(self, stage: CompiledPartition) -> dict[str, Value] | FoxfireError:
         context, trace = self.computing[stage], self.trace
         device, start_ns = context.device, time.monotonic_ns()
         try:
@@ -113,7 +113,7 @@ class Job:
                 args = {"device": device.name, "requests": str(len(self.runs))}
                 trace.add(f"partition {stage.index}", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
 
-    def end(self, stage: Stage, outcome: dict[str, Value] | FoxfireError) -> None:
+    def end(self, stage: CompiledPartition, outcome: dict[str, Value] | FoxfireError) -> None:
         del self.computing[stage]
         if isinstance(outcome, FoxfireError):
             self.stop(outcome)
@@ -131,7 +131,7 @@ class Job:
         for context in self.computing.values():
             context.cancel(cause)
 
-    def _move_past(self, stage: Stage) -> None:
+    def _move_past(self, stage: CompiledPartition) -> None:
         for name in stage.inputs:
             self._readers[name] -= 1
             if not self._readers[name]:

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from foxfire.backends.protocol import Verdict
 from foxfire.errors import Status
 from foxfire.graph.function import Function, all_graphs, origins, place, subgraphs
-from foxfire.host.device import DeviceManager
-from foxfire.host.filling import Devices, Partition
-from foxfire.host.pieces import Cutter, Piece
+from foxfire.host.devices.device import DeviceManager
+from foxfire.host.placing.filling import Devices, Partition
+from foxfire.host.placing.pieces import Cutter, Piece
 from foxfire.kernels.engine import RUNTIME, is_engine
 from foxfire.report import Support
 

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import place
-from foxfire.host.device import DeviceManager, Footprint
-from foxfire.host.pieces import Cutter, Piece
-from foxfire.host.spec import describe_size
+from foxfire.host.devices.device import DeviceManager, Footprint
+from foxfire.host.devices.spec import describe_size
+from foxfire.host.placing.pieces import Cutter, Piece
 
 Devices = tuple[DeviceManager, ...]
 Ledger = dict[DeviceManager, Footprint]

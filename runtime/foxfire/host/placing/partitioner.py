@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import origins, place
-from foxfire.host.binding import list_names
-from foxfire.host.device import DeviceManager
-from foxfire.host.filling import Devices, Filler, Ledger, Partition
-from foxfire.host.pieces import Cutter
-from foxfire.host.plan import Plan, PlannedPartition, bad_plan
-from foxfire.host.tables import lookup_groups, table_of
+from foxfire.host.binder import list_names
+from foxfire.host.devices.device import DeviceManager
+from foxfire.host.placing.filling import Devices, Filler, Ledger, Partition
+from foxfire.host.placing.pieces import Cutter
+from foxfire.host.placing.plan import Plan, PlannedPartition, bad_plan
+from foxfire.host.placing.tables import lookup_groups, table_of
 
 
 class Partitioner:

@@ -15,8 +15,8 @@ from foxfire.limits import LIMITS
 from foxfire.tracing import Trace, TraceLevel
 
 if TYPE_CHECKING:
-    from foxfire.host.job import Job
     from foxfire.host.network import Network
+    from foxfire.host.running.job import Job
 
 _log = logging.getLogger("foxfire.host")
 _ids = itertools.count(1)

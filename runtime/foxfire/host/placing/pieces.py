@@ -9,8 +9,8 @@ from foxfire.backends.protocol import Assessment
 from foxfire.graph.cut import Cuts
 from foxfire.graph.function import Function
 from foxfire.graph.shapes import analyze
-from foxfire.host.device import DeviceManager, Footprint
-from foxfire.host.sizing import Sizes
+from foxfire.host.devices.device import DeviceManager, Footprint
+from foxfire.host.placing.sizing import Sizes
 
 
 @dataclass(frozen=True, eq=False)

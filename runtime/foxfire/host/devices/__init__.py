@@ -1,0 +1,1 @@
+"""What a device is: its specification, its backend and its memory account."""

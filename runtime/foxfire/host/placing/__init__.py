@@ -1,0 +1,1 @@
+"""Cuts a model into partitions, and chooses a device for each."""
