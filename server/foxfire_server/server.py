@@ -6,11 +6,9 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from grpc_health.v1 import health_pb2
 
-from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import HostManager
 from foxfire.observers.attach import attach
 from foxfire.observers.settings import ObserverSettings
@@ -24,16 +22,15 @@ from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.open_inference import grpc_service
 from foxfire_server.open_inference.core import Core
 from foxfire_server.open_inference.rest import RestServer
-from foxfire_server.repository import hub
-from foxfire_server.repository.layout import Root
 from foxfire_server.repository.manager import Repository
+from foxfire_server.repository.startup import Startup
 from foxfire_server.settings import ServerSettings
 
 _FLUSH_SECONDS = 1.0  # The least time left for sending the last answers.
 
 
 class Server:
-    """It listens from when it is made, is ready after `load`, and ends with `stop`."""
+    """It listens and is live from when it is made, can be ready after `load`, and ends with `stop`."""
 
     def __init__(
         self, paths: Sequence[str], settings: ServerSettings, handles: OnnxifiSettings, observers: ObserverSettings
@@ -41,14 +38,15 @@ class Server:
         self._settings = settings = dataclasses.replace(settings, host=listening.resolve(settings.host))
         self._stopped = threading.Event()
         self._readiness = threading.Lock()
+        self.obstacle: str | None = "the server is starting"  # Why it is not ready.
         tls = listening.tls_context(settings)
         with ExitStack() as stack:
             http_socket = stack.enter_context(listening.listen(settings.host, settings.http_port, "--http-port"))
             host = HostManager(settings.device, threads=settings.threads, max_queue=settings.max_queue)
             stack.enter_context(attach(host, observers))
             stack.callback(host.close, cancel=True)
-            self._roots = [hub.download(path) if path.startswith("hf://") else Root(Path(path)) for path in paths]
-            self.repository = Repository(host, self._roots, settings)
+            self.repository = Repository(host, (), settings)
+            self._startup = Startup(self.repository, paths, settings)
             self._core = core = Core(host, self.repository, settings)
             self._onnxifi = onnxifi.OnnxifiService(
                 host,
@@ -80,18 +78,10 @@ class Server:
             self._warn_of_exposure(encrypted=tls is not None)
 
     def load(self) -> None:
-        """Load the models and turn ready. Raises if some were named, none can be served, and none is watched for."""
-        faults = []
-        for root in self._roots:
-            if not root.path.exists():
-                faults.append(FoxfireError(Status.INVALID_MODEL, f"there is no file or folder {str(root.path)!r}"))
-                log("load failed", logging.ERROR, status=faults[-1].status.name, error=faults[-1].message)
-        faults += self.repository.load_wanted(self._stopped)
-        if faults and not self.repository.serving() and not self._settings.watch:
-            raise faults[0]
-        if self._roots and not self.repository.index():
-            log("found no model", logging.WARNING, expected="NAME.onnx or NAME/VERSION/model.onnx")
-        self._set_ready(True)
+        """Download and load the models. Raises if some were named, none can be served, and none is watched for."""
+        self._startup.load(self._stopped)
+        self.repository.on_change = self._update_readiness
+        self._update_readiness()
 
     def watch(self) -> None:
         """Follow the disk until the server stops, if that is asked for."""
@@ -101,7 +91,7 @@ class Server:
     def stop(self, drain: bool = True) -> None:
         """Go unready, refuse new requests, and finish those that were accepted."""
         self._stopped.set()
-        self._set_ready(False)
+        self._update_readiness()
         log("stopping")
         time.sleep(self._settings.drain_seconds if drain else 0)
         deadline = time.monotonic() + self._settings.grace_seconds
@@ -125,10 +115,17 @@ class Server:
         closed.wait()
         self._resources.close()
 
-    def _set_ready(self, ready: bool) -> None:
+    def _update_readiness(self) -> None:
         with self._readiness:
-            self._core.ready = ready and not self._stopped.is_set()
-            self._health.set(self._core.ready)
+            stopped = self._stopped.is_set()
+            obstacle = "the server is stopping" if stopped else self._startup.obstacle()
+            changed, self.obstacle = obstacle != self.obstacle, obstacle
+            self._core.ready = obstacle is None
+            self._health.set(obstacle is None)
+            if changed and obstacle is None:
+                log("ready")
+            elif changed and not stopped:
+                log("not ready", logging.WARNING, reason=obstacle)
 
     def _warn_of_exposure(self, encrypted: bool) -> None:
         settings, anonymous = self._settings, self._core.policy.anonymous

@@ -17,6 +17,7 @@ class ServerSettings:
 
     load_model: tuple[str, ...] = option(("*",), "Load at start only the models that match this name or pattern.")
     watch: float = option(0.0, "Look for added, changed and removed models every so many seconds; 0 is off.")
+    strict_readiness: bool = option(True, "false turns ready even if a model failed at start, or there is none.")
     verify: bool = option(False, "Check each model against the interpreter before it turns ready.")
     allow_uploads: bool = option(False, "Accept model files in Open Inference load requests.")
     allow_shared_memory: bool = option(False, "Let clients on this machine pass tensors in shared memory.")

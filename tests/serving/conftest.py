@@ -19,7 +19,8 @@ def repository(tmp_path_factory):
 def server(repository):
     """Shared by the tests that leave its first models as they are. They may add models under new names."""
     limits = ("--max-message-bytes", 8 << 20, "--max-json-bytes", 1 << 20, "--max-queue", 16, "--max-streams", 4)
-    with Server(repository, "--allow-shared-memory", "--allow-uploads", "--log-level", "debug", *limits) as server:
+    options = ("--allow-shared-memory", "--allow-uploads", "--strict-readiness=false", "--log-level", "debug")
+    with Server(repository, *options, *limits) as server:
         yield server
 
 

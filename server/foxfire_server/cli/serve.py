@@ -51,7 +51,7 @@ def _options(settings: type) -> Iterator[click.Option]:
             [f"--{field.name.replace('_', '-')}"],
             type=_click_type(kind, field.metadata),
             default=field.default,
-            is_flag=kind is bool or None,
+            is_flag=field.default is False or None,  # One that is on by default takes a value: --NAME=false.
             multiple=typing.get_origin(kind) is tuple,
             envvar=f"FOXFIRE_{field.name.upper()}",
             help=field.metadata.get("help", "A limit of the runtime; see docs/limits.md."),
@@ -105,8 +105,12 @@ def command(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
 def _announce(server: "Server", as_json: bool) -> None:
     names = list(dict.fromkeys(model.name for model in server.repository.serving()))
+    obstacle = server.obstacle
     if as_json:
-        print_json({"grpc": server.grpc_address, "http": server.http_address, "models": names})
+        print_json(
+            {"grpc": server.grpc_address, "http": server.http_address, "models": names, "ready": obstacle is None}
+        )
     else:
         models = printable(", ".join(names)) or "none"
-        click.echo(f"Ready: gRPC on {server.grpc_address}, REST on {server.http_address}. Models: {models}.")
+        line = f"gRPC on {server.grpc_address}, REST on {server.http_address}. Models: {models}."
+        click.echo(f"Ready: {line}" if obstacle is None else f"Not Ready: {line} Cause: {printable(obstacle)}.")

@@ -40,33 +40,29 @@ _QUICK_NS = 1_000_000
 class Call:
     """One inference, from its request until `finish`."""
 
-    __slots__ = ("_bound_ns", "_model", "_rows", "_started_ns", "_wanted", "run", "version")
+    __slots__ = ("_batched", "_bound_ns", "_model", "_rows", "_started_ns", "_wanted", "run", "version")
 
     def __init__(self, model: ServedModel, request: Request, regions: Regions, timeout: float | None) -> None:
         self._model, self.version, self._started_ns = model, model.version, time.monotonic_ns()
-        signature = model.signature
-        priority, queue_timeout_us = 0, model.default_queue_timeout_us
+        signature = model.signature.for_request((each.name, each.shape) for each in request.inputs)
+        self._batched, queue_options = signature.batched, model.queueing.default_options
         if parameters := request.parameters:
             if parameters.get("sequence_id"):
                 raise FoxfireError(Status.UNSUPPORTED_PROPERTY, "parameter 'sequence_id': models here keep no state")
-            priority = (tensors.whole_number(parameters, "priority") or model.default_priority) - model.default_priority
-            queue_timeout_us = tensors.whole_number(parameters, "timeout") or queue_timeout_us
+            priority, timeout_us = (tensors.whole_number(parameters, key) for key in ("priority", "timeout"))
+            queue_options = model.queueing.options(priority, timeout_us)
         self._wanted = tensors.select_outputs(request.outputs, signature, regions)
         inputs = tensors.read_inputs(request.inputs, signature, regions)
         shape = request.inputs[0].shape if signature.batched and request.inputs else ()
         self._rows = shape[0] if shape else 1
         self.run: Run = model.network.prepare(
-            inputs,
-            [each.tensor.name for each in self._wanted],
-            priority=priority,
-            timeout=timeout,
-            queue_timeout=queue_timeout_us / 1e6 or None,
+            inputs, [each.tensor.name for each in self._wanted], timeout=timeout, **queue_options
         )
         self._bound_ns = time.monotonic_ns()
 
     def finish(self) -> list[Output]:
         """Wait for the run and give its outputs."""
-        statistics, batched = self._model.statistics, self._model.signature.batched
+        statistics, batched = self._model.statistics, self._batched
         try:
             values = self.run.result()
             computed_ns = time.monotonic_ns()
@@ -118,7 +114,7 @@ class Core:
             if not on_leave(call.run.cancel):
                 raise FoxfireError(Status.CANCELLED, "the client has left")
             try:
-                if wait or (0 < model.statistics.last_compute_ns < _QUICK_NS and not model.waits_for_batches):
+                if wait or (0 < model.statistics.last_compute_ns < _QUICK_NS and not model.queueing.max_delay):
                     call.run.execute()
                 else:
                     call.run.start()

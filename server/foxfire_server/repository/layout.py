@@ -10,9 +10,8 @@ from foxfire.errors import FoxfireError, Status
 
 CONFIG_FILE = "config.pbtxt"
 MODEL_FILE = "model.onnx"
-VERSION = re.compile(r"[1-9][0-9]{0,17}")
-
-Fingerprint = frozenset[tuple[Path, int, int, int]]
+WARM_UP_FOLDER = "warmup"
+VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def _name(path: Path) -> str:
 
 def _has_versions(folder: Path) -> bool:
     """Whether a root is itself one model's folder, and not a repository."""
-    return any((each / MODEL_FILE).exists() for each in _version_folders(folder)) or (folder / CONFIG_FILE).is_file()
+    return any((each / MODEL_FILE).exists() for each in version_folders(folder)) or (folder / CONFIG_FILE).is_file()
 
 
 def _is_model(path: Path) -> bool:
@@ -61,12 +60,12 @@ def _is_model(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() == ".onnx"
     try:
-        return (path / CONFIG_FILE).exists() or (path / MODEL_FILE).exists() or bool(_version_folders(path))
+        return (path / CONFIG_FILE).exists() or (path / MODEL_FILE).exists() or bool(version_folders(path))
     except PermissionError:  # Such as lost+found at the top of a volume.
         return False
 
 
-def _version_folders(folder: Path) -> list[Path]:
+def version_folders(folder: Path) -> list[Path]:
     return [each for each in folder.glob("*") if VERSION.fullmatch(each.name) and each.is_dir()]
 
 
@@ -74,24 +73,8 @@ def version_files(path: Path, filename: str) -> Mapping[int, Path]:
     """The model file of each version. A model without version folders is version 1."""
     if not path.is_dir():
         return {1: path}
-    files = {int(each.name): each / filename for each in _version_folders(path)}
+    files = {int(each.name): each / filename for each in version_folders(path)}
     if not files and not (path / filename).exists():
         raise FoxfireError(Status.INVALID_MODEL, f"found no version folder, such as 1/{filename}")
     files = files or {1: path / filename}
     return {version: file / MODEL_FILE if file.is_dir() else file for version, file in files.items()}
-
-
-def fingerprint(paths: Iterable[Path]) -> Fingerprint:
-    """Changes whenever a file of the model does. A single file's external data is taken to share its stem."""
-    entries = set()
-    for path in paths:
-        if path.is_dir():
-            # Version folders are named again because rglob does not follow links.
-            files = [file for folder in (path, *_version_folders(path)) for file in folder.rglob("*")]
-        else:
-            files = [file for file in path.parent.iterdir() if file.name.startswith(f"{path.stem}.")] + [path]
-        for file in files:
-            if file.is_file():
-                info = file.stat()
-                entries.add((file, info.st_ino, info.st_size, info.st_mtime_ns))
-    return frozenset(entries)

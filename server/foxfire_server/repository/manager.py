@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -12,12 +12,12 @@ from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import HostManager, Network, Run
-from foxfire_proto.open_inference import messages
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
-from foxfire_server.repository import config as configs
 from foxfire_server.repository import layout
-from foxfire_server.repository.model import Recipe, ServedModel, build
+from foxfire_server.repository.footprint import Fingerprint, Footprint
+from foxfire_server.repository.model import ServedModel, build
+from foxfire_server.repository.recipes import Recipe, read_recipes, unreadable
 from foxfire_server.settings import ServerSettings
 
 MAX_UPLOADED_MODELS = 256
@@ -27,26 +27,34 @@ MAX_UPLOADED_MODELS = 256
 class _Entry:
     """All that is known under one name. `versions` is replaced, never changed, and ends with the highest."""
 
+    footprint: Footprint
     versions: Mapping[str, ServedModel] = field(default_factory=dict)
     paths: Sequence[Path] = ()
     state: str = "UNAVAILABLE"
     reason: str = "not loaded"
     wanted: bool = False  # Whether a change on disk should load it.
-    tried: layout.Fingerprint | None = None
-    seen: layout.Fingerprint | None = None
+    failed_at_start: bool = False  # Until it is loaded or unloaded.
+    tried: Fingerprint | None = None
+    seen: Fingerprint | None = None
     changing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Repository:
+    """`on_change` is called, with no lock held that a request needs, when the models that are served have changed."""
+
     def __init__(self, host: HostManager, roots: Sequence[layout.Root], settings: ServerSettings) -> None:
-        self._host, self._roots, self._settings = host, roots, settings
+        self._host, self._settings = host, settings
+        self.roots = tuple(roots)
+        self.on_change: Callable[[], None] = lambda: None
+        self.unloaded_on_request = False  # Whether the last such change was a client's unload.
+        self._starting = True
+        self._listings: dict[layout.Root, dict[str, list[Path]]] = {}
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
         self._unused = threading.Condition(self._lock)
         self._statistics: weakref.WeakKeyDictionary[Network, Statistics] = weakref.WeakKeyDictionary()
         self.other_runs = Statistics()  # Of the graphs that ONNXIFI clients load.
         host.add_observer(self._observe)
-        self._scan()
 
     def _observe(self, run: Run) -> None:
         if run.started_ns:
@@ -58,10 +66,13 @@ class Repository:
         entry = self._entries.get(name)
         if entry is None:
             layout.check_name("model name", name)
+            if self._starting:  # It may be among those that are still being found or downloaded.
+                raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: the server is loading")
             raise FoxfireError(Status.INVALID_GRAPH, f"Request for unknown model: {name!r} is not found")
         versions = entry.versions
         if not versions:
-            if entry.state == "LOADING" or (entry.wanted and entry.tried is None):
+            is_due = entry.wanted and entry.tried is None and (self._starting or self._settings.watch)
+            if entry.state == "LOADING" or is_due:
                 raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: it is loading")
             raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: {entry.reason}")
         model = versions.get(version) if version else list(versions.values())[-1]
@@ -95,6 +106,15 @@ class Repository:
         entries = [entry for key, entry in sorted(self._entries.copy().items()) if name in (None, key)]
         return [model for entry in entries for model in entry.versions.values()]
 
+    def serves_from(self, path: Path) -> bool:
+        """Whether a model at or under this root is served."""
+        entries = self._entries.copy().values()
+        return any(each.is_relative_to(path) for entry in entries if entry.versions for each in entry.paths)
+
+    def failed_at_start(self) -> list[str]:
+        entries = self._entries.copy().items()
+        return sorted(name for name, entry in entries if entry.failed_at_start and not entry.versions)
+
     def index(self) -> list[dict[str, str]]:
         """A ready model has a reason too if its last reload failed."""
         self._scan()
@@ -106,15 +126,21 @@ class Repository:
 
     # Changing them
 
+    def add_root(self, root: layout.Root) -> None:
+        self.roots += (root,)
+
     def load_wanted(self, stop: threading.Event) -> list[FoxfireError]:
         """The first load of each model, and its faults. One that fails does not stop the rest."""
+        self._scan()
         faults = []
         for name, entry in self._entries.copy().items():
             if entry.wanted and not stop.is_set():
                 try:
                     self.load(name)
                 except FoxfireError as error:
+                    entry.failed_at_start = True
                     faults.append(error)
+        self._starting = False
         return faults
 
     def load(self, name: str, config: str | None = None, files: Mapping[int, bytes] | None = None) -> None:
@@ -124,14 +150,14 @@ class Repository:
             entry.state, entry.wanted = "LOADING", True
             started = time.monotonic()
             try:
-                entry.tried = entry.seen = layout.fingerprint(entry.paths)
-                models = self._build_all(_recipes(name, entry.paths, config, files))
+                entry.tried = entry.seen = entry.footprint.fingerprint(entry.paths)
+                models = self._build_all(read_recipes(name, entry.paths, config, files))
             except Exception as cause:
                 error = _load_fault(cause)
                 entry.state, entry.reason = "UNAVAILABLE", error.message
-                log("load failed", logging.ERROR, model=name, status=error.status.name, error=error.message)
+                log_failure(error, model=name)
                 raise error.within(f"model {name!r}") from None
-            entry.reason = ""
+            entry.reason, self.unloaded_on_request = "", False
             self._replace(entry, models)
             log("loaded", model=name, versions=" ".join(entry.versions), seconds=round(time.monotonic() - started, 2))
 
@@ -139,6 +165,8 @@ class Repository:
         """Returns once the requests in flight have finished. The model stays unloaded until it is asked for."""
         with self._changing(name) as entry:
             entry.wanted = False
+            if entry.versions:
+                self.unloaded_on_request = True
             self._unload(name, entry)
 
     def poll(self) -> None:
@@ -146,13 +174,14 @@ class Repository:
         self._scan()
         for name, entry in self._entries.copy().items():
             try:
-                previous, entry.seen = entry.seen, layout.fingerprint(entry.paths)
+                previous, entry.seen = entry.seen, entry.footprint.fingerprint(entry.paths)
                 if not entry.wanted or entry.seen != previous or entry.seen == entry.tried:
                     continue
                 if entry.paths:
                     self.load(name)
                 else:
                     with self._changing(name):
+                        self.unloaded_on_request = False
                         self._unload(name, entry)
             except (FoxfireError, OSError):  # A failed load is logged; a file that vanished is seen next time.
                 continue
@@ -172,7 +201,7 @@ class Repository:
                     if sum(not each.paths for each in self._entries.values()) >= MAX_UPLOADED_MODELS:
                         message = f"the limit of {MAX_UPLOADED_MODELS} uploaded models is reached"
                         raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message)
-                    self._entries[name] = _Entry()
+                    self._entries[name] = _Entry(Footprint(name))
                 entry = self._entries.get(name)
             if entry is None:
                 raise FoxfireError(Status.INVALID_GRAPH, f"Request for unknown model: {name!r} is not found")
@@ -184,26 +213,39 @@ class Repository:
                 return
 
     def _scan(self) -> None:
-        try:
-            found = layout.discover(self._roots)
-        except OSError as error:
-            log("cannot list the models", logging.WARNING, error=str(error))
-            return
+        found = self._discover()
         with self._lock:
-            for name in found.keys() - self._entries.keys():
-                wanted = any(name == each or fnmatchcase(name, each) for each in self._settings.load_model)
-                self._entries[name] = _Entry(wanted=wanted)
+            for name in sorted(found.keys() - self._entries.keys()):
+                wanted = any(matches(name, pattern) for pattern in self._settings.load_model)
+                self._entries[name] = _Entry(Footprint(name), wanted=wanted)
+            gone = []
             for name, entry in list(self._entries.items()):
                 entry.paths = found.get(name, ())
                 if not (entry.paths or entry.versions or entry.changing.locked()):
-                    del self._entries[name]
+                    gone.append(self._entries.pop(name))
+        if gone:
+            self.on_change()
+
+    def _discover(self) -> dict[str, list[Path]]:
+        """A root that cannot be listed is taken to hold what it did before, and does not hide the others."""
+        found: dict[str, list[Path]] = {}
+        for root in self.roots:
+            try:
+                self._listings[root] = layout.discover([root])
+            except OSError as error:
+                log("cannot list the models", logging.WARNING, error=str(error))
+            for name, paths in self._listings.get(root, {}).items():
+                found[name] = list(dict.fromkeys([*found.get(name, ()), *paths]))
+        return found
 
     def _build_all(self, recipes: Sequence[Recipe]) -> list[ServedModel]:
         """Every version or none."""
+        if ignored := recipes[0].ignored:
+            log("configuration fields ignored", logging.WARNING, model=recipes[0].name, fields=" ".join(ignored))
         models: list[ServedModel] = []
         try:
             for recipe in recipes:
-                models.append(build(self._host, recipe, self._settings.verify, self._hide_warm_up))
+                models.append(build(self._host, recipe, self._settings, self._hide_warm_up))
         except BaseException:
             for model in models:
                 model.network.release()
@@ -221,33 +263,28 @@ class Repository:
             self._statistics[model.network] = model.statistics
         with self._lock:
             entry.versions = {model.version: model for model in models}
+            entry.failed_at_start = False
+        self.on_change()
+        with self._lock:
             self._unused.wait_for(lambda: not any(model.users for model in old.values()))
         for model in old.values():
             model.network.release()
         entry.state = "UNAVAILABLE"
 
 
-def _recipes(name: str, paths: Sequence[Path], override: str | None, files: Mapping[int, bytes] | None) -> list[Recipe]:
-    if not files and not paths:
-        raise FoxfireError(Status.INVALID_GRAPH, "it has no files in the repository")
-    if not files and len(paths) > 1:
-        raise FoxfireError(Status.INVALID_NAME, f"both {paths[0]} and {paths[1]} have this name; rename one")
-    folder = paths[0] if not files and paths[0].is_dir() else None
-    config, ignored = (messages.ModelConfig(), []) if folder is None else configs.read(folder)
-    if override is not None:
-        config, ignored = configs.from_json(override, config)
-    if ignored := ignored + ["name"] * (config.name not in ("", name)):
-        log("configuration fields ignored", logging.WARNING, model=name, fields=" ".join(ignored))
-    sources: Mapping[int, Path | bytes] = files or layout.version_files(
-        paths[0], config.default_model_filename or layout.MODEL_FILE
-    )
-    return [Recipe(name, each, sources[each], config, folder) for each in configs.select_versions(config, sources)]
+def matches(name: str, pattern: str) -> bool:
+    """Whether a value of --load-model asks for this model."""
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def log_failure(error: FoxfireError, **subject: str) -> None:
+    log("load failed", logging.ERROR, exc_info=None, **subject, status=error.status.name, error=error.message)
 
 
 def _load_fault(cause: Exception) -> FoxfireError:
     if isinstance(cause, FoxfireError):
         return cause
     if isinstance(cause, OSError):
-        return FoxfireError(Status.INVALID_MODEL, f"cannot read {cause.filename!r}: {cause.strerror}")
+        return unreadable(cause)
     log("server fault", logging.ERROR, exc_info=cause, call="load")
     return FoxfireError(Status.INTERNAL_ERROR, f"{type(cause).__name__} in the server; its log has the cause")

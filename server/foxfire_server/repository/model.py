@@ -3,29 +3,27 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from foxfire.dtypes import Array, Value, numpy_type
-from foxfire.errors import FoxfireError, Status
+from foxfire.dtypes import Value
+from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function
 from foxfire.graph.loader import load
 from foxfire.host.manager import Batching, HostManager, Network
-from foxfire_proto import codec
 from foxfire_proto.open_inference import messages
 from foxfire_server import divergence
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
-from foxfire_server.repository import signature as signatures
+from foxfire_server.repository import completion
 from foxfire_server.repository.config import Config
-from foxfire_server.repository.signature import CODES, Signature, Tensor
+from foxfire_server.repository.queueing import Queueing
+from foxfire_server.repository.recipes import Recipe
+from foxfire_server.repository.signature import Signature
+from foxfire_server.repository.warm_up import warm_up_inputs
 from foxfire_server.samples import sample_inputs
+from foxfire_server.settings import ServerSettings
 
 WARM_UP_SECONDS = 20
 _MAX_WARM_UP_RUNS = 100
-_DEFAULT_PRIORITY_LEVEL = 2  # Leaves level 1 to overtake requests that name none.
 
 
 @dataclass(eq=False)
@@ -37,57 +35,44 @@ class ServedModel:
     network: Network
     signature: Signature
     config: Config
+    queueing: Queueing
     statistics: Statistics = field(default_factory=Statistics)
     users: int = 0
 
-    def __post_init__(self) -> None:
-        batching = self.config.dynamic_batching
-        self.default_priority: int = batching.default_priority_level or _DEFAULT_PRIORITY_LEVEL
-        self.default_queue_timeout_us: int = batching.default_queue_policy.default_timeout_microseconds
-        self.waits_for_batches = batching.max_queue_delay_microseconds > 0
 
-
-@dataclass(frozen=True)
-class Recipe:
-    """`folder` holds the files that `config` names."""
-
-    name: str
-    version: int
-    source: Path | bytes
-    config: Config
-    folder: Path | None
-
-
-def build(host: HostManager, recipe: Recipe, verify: bool, on_added: Callable[[Network], None]) -> ServedModel:
+def build(
+    host: HostManager, recipe: Recipe, settings: ServerSettings, on_added: Callable[[Network], None]
+) -> ServedModel:
     function = load(recipe.source)
-    signature = signatures.describe(function, recipe.config, recipe.folder)
-    settings = recipe.config.dynamic_batching
-    batching = Batching(signature.max_rows or Batching.max_batch_size, settings.max_queue_delay_microseconds / 1e6)
-    max_queue = settings.default_queue_policy.max_queue_size or None
-    network = host.add(function, name=recipe.name, batching=batching, max_queue=max_queue)
+    signature = recipe.check(function)
+    queueing = Queueing(recipe.config.dynamic_batching)
+    batching = Batching(signature.max_rows or Batching.max_batch_size, queueing.max_delay)
+    network = host.add(function, name=recipe.name, batching=batching, max_queue=queueing.max_queue(settings.max_queue))
     try:
         on_added(network)
-        _warm_up(recipe, signature, function, network, verify)
+        _warm_up(recipe, signature, function, network, settings.verify)
     except BaseException:
         network.release()
         raise
     if recipe.config.HasField("dynamic_batching") and not network.report.batchable:
         log("batching is off", logging.WARNING, model=recipe.name, reason=network.report.batching_reason)
+    if needed := [each.name for each in recipe.config.input if each.optional and signature.inputs[each.name].required]:
+        reason = f"the model has no default for {needed[0]!r}"
+        log("configuration fields ignored", logging.WARNING, model=recipe.name, fields="input.optional", reason=reason)
     config = _reported_config(recipe, signature, network.report.batchable)
-    return ServedModel(recipe.name, str(recipe.version), network, signature, config)
+    return ServedModel(recipe.name, str(recipe.version), network, signature, config, queueing)
 
 
 def _reported_config(recipe: Recipe, signature: Signature, batchable: bool) -> Config:
     config = messages.ModelConfig()
     config.CopyFrom(recipe.config)
     config.name, config.platform, config.backend = recipe.name, "onnxruntime_onnx", "onnxruntime"
-    if signature.batched:
-        config.max_batch_size = signature.max_rows or Batching.max_batch_size
+    config.max_batch_size = (signature.max_rows or Batching.max_batch_size) if signature.batched else 0
     if signature.batched and batchable:
         config.dynamic_batching.SetInParent()
-    if not config.HasField("version_policy"):
+    if config.version_policy.WhichOneof("policy_choice") is None:
         config.version_policy.latest.num_versions = 1
-    signatures.complete(config, signature)
+    completion.complete(config, signature)
     return config
 
 
@@ -100,7 +85,7 @@ def _warm_up(recipe: Recipe, signature: Signature, function: Function, network: 
     feed: dict[str, Value] | None = None
     for sample in recipe.config.model_warmup:
         try:
-            feed = {name: _warm_up_input(recipe, signature, sample, name) for name in sample.inputs}
+            feed = dict(warm_up_inputs(sample, signature, recipe.folder))
             for _ in range(min(sample.count or 1, _MAX_WARM_UP_RUNS)):
                 run_alone(feed)
         except FoxfireError as error:
@@ -127,22 +112,3 @@ def _fixed_shapes(signature: Signature) -> dict[str, tuple[int, ...]]:
         if tensor.required and shape is not None and -1 not in shape[signature.batched :]:
             shapes[tensor.name] = tuple(map(abs, shape))
     return shapes
-
-
-def _warm_up_input(recipe: Recipe, signature: Signature, sample: Any, name: str) -> Array:
-    tensor: Tensor | None = signature.inputs.get(name)
-    if tensor is None or tensor.datatype is None:
-        raise FoxfireError(Status.UNIDENTIFIED_NAME, f"the model has no tensor input {name!r}")
-    entry, code = sample.inputs[name], CODES[tensor.datatype]
-    dims = tuple(entry.dims)
-    rows = (sample.batch_size or 1,) if signature.max_rows else ()
-    codec.element_count(code, rows + dims)
-    dtype = numpy_type(code)
-    if entry.input_data_file and recipe.folder is not None:
-        row = codec.decode(code, dims, (recipe.folder / "warmup" / entry.input_data_file).read_bytes())
-    elif entry.random_data and dtype.kind == "f":
-        row = np.random.default_rng(0).standard_normal(dims).astype(dtype)
-    else:  # Random integers would be bad indices.
-        row = np.full(dims, "" if dtype.kind == "O" else 0, dtype)
-    array = np.array(np.broadcast_to(row, rows + dims), order="C")
-    return array if tensor.model_shape is None else signatures.reshape(array, tensor.shape or (), tensor.model_shape)

@@ -1,0 +1,95 @@
+"""What the files of a repository ask to have served, found without loading any model."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph.function import Function
+from foxfire.host.binder import Binder
+from foxfire_proto.open_inference import messages
+from foxfire_server.repository import completion, layout
+from foxfire_server.repository import config as configs
+from foxfire_server.repository.config import Config
+from foxfire_server.repository.signature import Signature
+from foxfire_server.repository.warm_up import warm_up_inputs
+
+_MAX_IGNORED = 100
+_MAX_IGNORED_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One version of a model. `folder` holds the files that `config` names, and `ignored` are its idle fields."""
+
+    name: str
+    version: int
+    source: Path | bytes
+    config: Config
+    folder: Path | None
+    ignored: tuple[str, ...]
+
+    def check(self, function: Function) -> Signature:
+        """Raises if the configuration, its labels or its warm-up do not fit the model, which needs no weights."""
+        try:
+            signature = completion.describe(function, self.config, self.folder)
+            binder = Binder(function.inputs, function.outputs, function.defaults)
+            for sample in self.config.model_warmup:
+                try:
+                    binder.bind_inputs(warm_up_inputs(sample, signature, self.folder))
+                except FoxfireError as error:
+                    raise error.within(f"model_warmup {sample.name!r}") from None
+        except OSError as error:
+            raise unreadable(error) from None
+        return signature
+
+
+class Finding(NamedTuple):
+    """A model has either the recipes of the versions that its policy picks, or a fault."""
+
+    name: str
+    recipes: Sequence[Recipe]
+    fault: FoxfireError | None
+
+
+def survey(roots: Iterable[layout.Root]) -> Iterator[Finding]:
+    """Every model that a server would find. Raises if a root cannot be listed."""
+    try:
+        found = layout.discover(roots)
+    except OSError as error:
+        raise unreadable(error) from None
+    for name, paths in found.items():
+        try:
+            yield Finding(name, read_recipes(name, paths), None)
+        except FoxfireError as error:
+            yield Finding(name, (), error)
+
+
+def read_recipes(
+    name: str, paths: Sequence[Path], override: str | None = None, uploads: Mapping[int, bytes] | None = None
+) -> list[Recipe]:
+    """`paths` claim the name. `override` is JSON that replaces config.pbtxt, and `uploads` replace the versions."""
+    if not uploads and not paths:
+        raise FoxfireError(Status.INVALID_GRAPH, "it has no files in the repository")
+    if not uploads and len(paths) > 1:
+        raise FoxfireError(Status.INVALID_NAME, f"both {paths[0]} and {paths[1]} have this name; rename one")
+    try:
+        folder = paths[0] if not uploads and paths[0].is_dir() else None
+        config, fields = (messages.ModelConfig(), []) if folder is None else configs.read(folder)
+        if override is not None:
+            config, fields = configs.from_json(override, config)
+        sources: Mapping[int, Path | bytes] = uploads or layout.version_files(
+            paths[0], config.default_model_filename or layout.MODEL_FILE
+        )
+    except OSError as error:
+        raise unreadable(error) from None
+    if config.name not in ("", name):
+        fields.append("name")
+    ignored = tuple(dict.fromkeys(each[:_MAX_IGNORED_LENGTH] for each in fields))[:_MAX_IGNORED]
+    versions = configs.select_versions(config, sources)
+    return [Recipe(name, version, sources[version], config, folder, ignored) for version in versions]
+
+
+def unreadable(error: OSError) -> FoxfireError:
+    return FoxfireError(Status.INVALID_MODEL, f"cannot read {error.filename!r}: {error.strerror}")

@@ -1,0 +1,81 @@
+"""Loads what a server was started with, and says afterwards whether that is served."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from foxfire.errors import FoxfireError, Status
+from foxfire_server.door.logs import log
+from foxfire_server.repository import hub, layout
+from foxfire_server.repository.manager import Repository, log_failure, matches
+from foxfire_server.repository.recipes import unreadable
+from foxfire_server.settings import ServerSettings
+
+
+class Startup:
+    """`paths` are as the command line gives them."""
+
+    def __init__(self, repository: Repository, paths: Sequence[str], settings: ServerSettings) -> None:
+        self._repository, self._paths, self._settings = repository, paths, settings
+        self._asks_for_models = bool(paths) and any(settings.load_model)
+        self._lacking: list[str] = []  # The paths that could not be downloaded or read.
+        self._loaded = False
+
+    def load(self, stop: threading.Event) -> None:
+        """Raises if there were faults, nothing can be served, and no watch could mend that."""
+        faults = [fault for path in self._paths if not stop.is_set() and (fault := self._add(path))]
+        faults += self._repository.load_wanted(stop)
+        watched = self._settings.watch and self._repository.roots
+        if faults and not self._repository.serving() and not watched:
+            raise faults[0]
+        if self._asks_for_models:
+            self._warn_of_absent_models()
+        self._loaded = True
+
+    def obstacle(self) -> str | None:
+        """Why the server is not ready, or None if it is. It neither waits nor reads the disk."""
+        repository = self._repository
+        if not self._loaded:
+            return "the models are loading"
+        if not self._settings.strict_readiness:
+            return None
+        self._lacking = [path for path in self._lacking if not repository.serves_from(Path(path))]
+        if failed := [*self._lacking, *repository.failed_at_start()]:
+            return f"failed to load {', '.join(map(repr, failed))}"
+        if self._asks_for_models and not repository.serving() and not repository.unloaded_on_request:
+            return "it has none of the models that were asked for"
+        return None
+
+    def _add(self, path: str) -> FoxfireError | None:
+        """Give the repository one more root, or log and return the reason why it holds nothing."""
+        is_remote = path.startswith("hf://")
+        try:
+            root = hub.download(path) if is_remote else layout.Root(Path(path))
+            self._repository.add_root(root)
+            _check_readable(root)
+        except FoxfireError as error:
+            log_failure(error, path=path)
+            # Under a watch, a path that has yet to come is no worse than one that has gone.
+            if is_remote or not self._settings.watch:
+                self._lacking.append(path)
+            return error
+        return None
+
+    def _warn_of_absent_models(self) -> None:
+        names = list(dict.fromkeys(entry["name"] for entry in self._repository.index()))
+        if not names:
+            log("found no model", logging.WARNING, expected="NAME.onnx or NAME/VERSION/model.onnx")
+            return
+        for pattern in filter(None, self._settings.load_model):
+            if not any(matches(name, pattern) for name in names):
+                log("--load-model matches no model", logging.WARNING, pattern=pattern, models=" ".join(names[:20]))
+
+
+def _check_readable(root: layout.Root) -> None:
+    try:
+        if not root.path.exists():
+            raise FoxfireError(Status.INVALID_MODEL, f"there is no file or folder {str(root.path)!r}")
+        layout.discover([root])
+    except OSError as error:
+        raise unreadable(error) from None
