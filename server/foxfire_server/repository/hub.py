@@ -3,11 +3,17 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.graph.files import data_locations
 from foxfire_server.repository.layout import Root
 
-_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/(?P<name>[^/@]+))(?:@(?P<revision>[^/]+))?(?:/(?P<file>.*))?")
+# The Hub's own grammar: only two kinds of revision hold a slash, and any other spells it %2F.
+_ADDRESS = re.compile(
+    r"hf://(?:models/)?(?P<repo>[^/@]+/(?P<name>[^/@]+))"
+    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?(?:/(?P<file>.*))?"
+)
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
 
@@ -17,22 +23,30 @@ def download(address: str) -> Root:
     if match is None:
         raise FoxfireError(Status.INVALID_NAME, f"expected hf://OWNER/REPO[@REVISION][/FILE], got {address!r}")
     try:
-        import huggingface_hub as hub
+        import huggingface_hub  # noqa: F401
     except ImportError:
         message = "hf:// needs the package huggingface_hub: install it with pip"
         raise FoxfireError(Status.BACKEND_UNAVAILABLE, message) from None
-    repo, revision = match["repo"], match["revision"]
+    repo, revision = match["repo"], match["revision"] and unquote(match["revision"])
     try:
-        files = _list_files(repo, revision)
-        model = _choose(files, match["file"])
-        # Exporters name external data after the model: model.onnx_data, model.onnx_data_1, model.onnx.data.
-        paths = [hub.hf_hub_download(repo, file, revision=revision) for file in files if file.startswith(model)]
+        model = PurePosixPath(_choose(_list_files(repo, revision), (match["file"] or "").strip("/")))
+        path = _fetch(repo, revision, model)
     except FoxfireError as error:
         raise error.within(address) from None
     except Exception as error:  # The hub's errors have no common base, and those of its HTTP library pass through.
         raise FoxfireError(Status.INVALID_MODEL, f"{address}: {' '.join(str(error).split())}") from error
-    stem = PurePosixPath(model).stem
-    return Root(Path(paths[0]), match["name"] if stem == "model" else f"{match['name']}-{stem}")
+    return Root(path, match["name"] if model.stem == "model" else f"{match['name']}-{model.stem}")
+
+
+def _fetch(repo: str, revision: str | None, model: PurePosixPath) -> Path:
+    import huggingface_hub as hub
+
+    path = Path(hub.hf_hub_download(repo, str(model), revision=revision))
+    # A snapshot's folder is named after its commit. The branch may move on while the data is fetched.
+    commit = path.parents[len(model.parts) - 1].name
+    for location in data_locations(path):
+        hub.hf_hub_download(repo, str(model.parent / location), revision=commit)
+    return path
 
 
 def _list_files(repo: str, revision: str | None) -> list[str]:
@@ -50,12 +64,17 @@ def _list_files(repo: str, revision: str | None) -> list[str]:
         return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
-def _choose(files: Sequence[str], wanted: str | None) -> str:
-    models = [file for file in files if file.endswith(".onnx")]
-    for name in [wanted] if wanted else [*_USUAL_FILES, *(models if len(models) == 1 else ())]:
-        if name in files:
+def _choose(files: Sequence[str], wanted: str) -> str:
+    """`wanted` is a file, or the folder to look in."""
+    if wanted in files:
+        return wanted
+    folder = f"{wanted}/" if wanted else ""
+    models = [file for file in files if file.lower().endswith(".onnx")]
+    inside = [file for file in models if file.startswith(folder)]
+    for name in [*(folder + usual for usual in _USUAL_FILES), *(inside if len(inside) == 1 else ())]:
+        if name in inside:
             return name
     if not models:
         raise FoxfireError(Status.INVALID_MODEL, "the repository holds no .onnx file")
-    problem = f"there is no file {wanted!r}" if wanted else "add the file to the address"
-    raise FoxfireError(Status.INVALID_NAME, f"{problem}; the repository holds {', '.join(models[:20])}")
+    problem = "add the file to the address" if inside else f"there is no file {wanted!r}"
+    raise FoxfireError(Status.INVALID_NAME, f"{problem}; the repository holds {', '.join((inside or models)[:20])}")
