@@ -4,8 +4,10 @@ import json
 import os
 import resource
 import stat
+import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -43,7 +45,8 @@ def full_disk():
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50, before[1]))
     try:
-        yield
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # An import would leave a .pyc file cut short.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
