@@ -1,6 +1,7 @@
 """Checks a request's inputs and output names against a model's declarations."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -142,6 +143,11 @@ def _to_array(value: Any, declared: ValueType) -> Array:
     dtype = numpy_type(declared.code)
     if array.dtype.kind == "c" and dtype.kind != "c":
         return array
+    if array.dtype.kind == "f" and dtype.kind in "iu":  # NumPy may have rounded large integers to float64.
+        with suppress(OverflowError, ValueError):
+            items = np.asarray(value, object)
+            if np.array_equal(exact := items.astype(dtype), items):
+                return exact
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
     rounds = "float" in dtype.name or dtype.kind == "c"

@@ -16,10 +16,11 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from foxfire.drafts import draft
-from foxfire.dtypes import Value, ValueSpec, ValueType, describe, is_whole
+from foxfire.dtypes import Value, ValueSpec, ValueType, describe, is_whole, numpy_type
 from foxfire.errors import FoxfireError, Status
 
 _STRING = onnx.TensorProto.STRING
+_COMPLEX = (onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128)
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}  # As --json prints them.
 _PROTOS: dict[str, tuple[Any, Any]] = {
     "tensor": (onnx.TensorProto, numpy_helper.to_array),
@@ -82,7 +83,8 @@ def _read_file(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
             return read_data_set(path, "input", specs)
         match path.suffix.lower():
             case ".npy" | ".npz":
-                return _read_numpy(path, specs)
+                declared = {spec.name: spec.declared for spec in specs}
+                return {name: _restored(each, declared.get(name)) for name, each in _read_numpy(path, specs).items()}
             case ".pb":
                 return _read_proto(path, specs, 0)
             case ".json":
@@ -131,6 +133,24 @@ def _read_numpy(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
         return dict(loaded)
 
 
+def _restored(array: Any, declared: ValueType | None) -> Any:
+    """Undoes what `save_npz` does to a type that NumPy lacks, if no value changes by that."""
+    if declared is not None and declared.kind == "optional":
+        declared = declared.element
+    if declared is None or not declared.code or not isinstance(array, np.ndarray) or array.dtype != np.float32:
+        return array
+    dtype = numpy_type(declared.code)
+    if not _is_foreign(dtype):
+        return array
+    with np.errstate(all="ignore"):
+        narrowed = array.astype(dtype)
+    return narrowed if np.array_equal(narrowed.astype(np.float32), array, equal_nan=True) else array
+
+
+def _is_foreign(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ != "numpy"
+
+
 def _read_proto(path: Path, specs: Sequence[ValueSpec], index: int) -> dict[str, Any]:
     """The bytes do not say which of ONNX's messages they are, so the model's declaration does."""
     data = path.read_bytes()
@@ -157,6 +177,10 @@ def _read_json(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
     declared = {spec.name: spec.declared for spec in specs}
     if isinstance(document, dict) and "inputs" not in declared and _is_request(document):
         document = _without_repeats([(each["name"], each) for each in document["inputs"]])
+    elif isinstance(document, dict) and "outputs" not in declared and isinstance(document.get("outputs"), dict):
+        document = document["outputs"]  # What `run --json` printed.
+        if len(document) == len(specs) == 1:
+            document = dict(zip(declared, document.values(), strict=True))
     if not isinstance(document, dict) or (not document.keys() & declared.keys() and _is_one_value(document, specs)):
         document = {_nth(specs, 0).name: document}
     return {name: _from_json(value, declared.get(name, ValueType())) for name, value in document.items()}
@@ -189,20 +213,34 @@ def _from_json(value: Any, declared: ValueType) -> Any:
     if declared.kind == "sequence" and isinstance(value, list):
         return [_from_json(item, element) for item in value]
     if declared.kind == "map" and isinstance(value, dict):
-        return value if declared.code == _STRING else {int(key): item for key, item in value.items()}
+        key_type = str if declared.code == _STRING else int
+        return {key_type(key): _from_json(item, element) for key, item in value.items()}
+    if declared.code != _STRING and not isinstance(value, dict):
+        return _with_numbers(value)
     if isinstance(value, dict) and value.keys() >= {"shape", "data"}:
-        data, shape = np.array(value["data"], object), value["shape"]
-        if not isinstance(shape, list) or not all(is_whole(dim) and dim >= 0 for dim in shape):
-            raise ValueError(f"a shape is a list of sizes, got {shape!r:.80}")
-        shape = list(map(int, shape))
-        if data.size != math.prod(shape):
-            raise ValueError(f"shape {shape} has {math.prod(shape)} elements, but its data has {data.size}")
-        if not data.size and declared.code:  # Nested lists would lose the dimensions after an empty one.
-            return np.empty(shape, onnx.helper.tensor_dtype_to_np_dtype(declared.code))
-        if declared.code != _STRING:
-            data.flat[:] = [_NOT_FINITE.get(item, item) if isinstance(item, str) else item for item in data.flat]
-        return data.reshape(shape).tolist()
+        return _shaped(value, declared.code)
     return value
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    return _NOT_FINITE.get(value, value) if isinstance(value, str) else value
+
+
+def _shaped(tensor: dict[str, Any], code: int) -> Any:
+    shape = tensor["shape"]
+    if not isinstance(shape, list) or not all(is_whole(dim) and dim >= 0 for dim in shape):
+        raise ValueError(f"a shape is a list of sizes, got {shape!r:.80}")
+    shape = list(map(int, shape))
+    data = np.array(tensor["data"] if code == _STRING else _with_numbers(tensor["data"]), object)
+    if code in _COMPLEX and data.shape == (math.prod(shape), 2):
+        data = np.array([complex(*pair) for pair in data], object)
+    if data.size != math.prod(shape):
+        raise ValueError(f"shape {shape} has {math.prod(shape)} elements, but its data has {data.size}")
+    if not data.size and code:  # Nested lists would lose the dimensions after an empty one.
+        return np.empty(shape, numpy_type(code))
+    return data.reshape(shape).tolist()
 
 
 def to_json(value: Any) -> Any:
@@ -225,8 +263,8 @@ def save_npz(path: Path, values: Mapping[str, Value]) -> None:
         if not isinstance(value, np.ndarray):
             message = f"output {name!r} is a {describe(value)}, which .npz cannot hold; use --json"
             raise FoxfireError(Status.UNSUPPORTED_DATATYPE, message)
-        foreign = value.dtype.type.__module__ != "numpy"
-        arrays[name] = value.astype(str if value.dtype.kind == "O" else np.float32 if foreign else value.dtype)
+        stored = str if value.dtype.kind == "O" else np.float32 if _is_foreign(value.dtype) else value.dtype
+        arrays[name] = value.astype(stored, copy=False)
     # np.savez would take an output named `file` for its own argument.
     with draft(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
