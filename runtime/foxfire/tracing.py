@@ -1,5 +1,6 @@
 """The timed spans of one run."""
 
+import itertools
 import json
 import os
 import threading
@@ -28,6 +29,7 @@ class TraceLevel(IntFlag):
 
 
 _ALL_LEVELS = int(TraceLevel.STANDARD | TraceLevel.DEBUG)
+_FIRST_SPARE_TRACK = 1 << 30  # Above the numbers of threads.
 
 
 def trace_level(mask: int) -> TraceLevel:
@@ -72,20 +74,63 @@ class Trace:
             self.add(name, level, start_ns, time.monotonic_ns(), args)
 
     def chrome_events(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": span.name,
-                "cat": str(span.level.name).capitalize(),
-                "ph": "X",
-                "ts": span.start_ns / 1000,
-                "dur": span.duration_ns / 1000,
-                "pid": 0,
-                "tid": span.thread,
-                "args": span.args,
-            }
-            for span in self.spans
-        ]
+        return ChromeTracks().events(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome's trace format, which Perfetto opens."""
         write_text(path, json.dumps({"traceEvents": self.chrome_events()}))
+
+
+@dataclass(eq=False)
+class _Track:
+    """`free_from` is the end of its last event, and `open_ends` those of the events that enclose the next."""
+
+    number: int
+    free_from: int = 0
+    open_ends: list[int] = field(default_factory=list)
+
+    def encloses(self, start: int, end: int) -> bool:
+        while self.open_ends and self.open_ends[-1] <= start and self.open_ends[-1] < end:
+            self.open_ends.pop()
+        return bool(self.open_ends) and end <= self.open_ends[-1]
+
+
+class ChromeTracks:
+    """Lays out one file. Perfetto drops an event that starts inside another of its track and ends outside it.
+
+    A thread's spans can cross, because a run is recorded by the thread that ends it, which served others meanwhile.
+    Such a span goes to a spare track of that thread, with all that it encloses.
+    """
+
+    def __init__(self) -> None:
+        self._tracks: dict[int, list[_Track]] = {}
+        self._spare_numbers = itertools.count(_FIRST_SPARE_TRACK)
+
+    def events(self, trace: Trace) -> list[dict[str, Any]]:
+        events: list[dict[str, Any]] = []
+        in_use: dict[int, list[_Track]] = {}  # By this trace, so that no run seems to be a part of another.
+        for span in sorted(trace.spans, key=lambda each: (each.start_ns, -each.duration_ns)):
+            # Since the epoch, a double holds only whole microseconds well. Both ends are rounded alike.
+            start, end = span.start_ns // 1000, (span.start_ns + span.duration_ns) // 1000
+            own = in_use.setdefault(span.thread, [])
+            track = next((each for each in reversed(own) if each.encloses(start, end)), None)
+            if track is None:
+                track = self._free_track(span.thread, start, events)
+                track.free_from, track.open_ends = end, []
+                if track not in own:
+                    own.append(track)
+            track.open_ends.append(end)
+            event = {"name": span.name, "cat": str(span.level.name).capitalize(), "ph": "X", "args": span.args}
+            events.append(event | {"ts": start, "dur": end - start, "pid": 0, "tid": track.number})
+        return events
+
+    def _free_track(self, thread: int, start: int, events: list[dict[str, Any]]) -> _Track:
+        """A spare track is named in `events` when it is made."""
+        tracks = self._tracks.setdefault(thread, [_Track(thread)])
+        for track in tracks:
+            if track.free_from <= start:
+                return track
+        spare, name = _Track(next(self._spare_numbers)), f"thread {thread}, overlap {len(tracks)}"
+        events.append({"name": "thread_name", "ph": "M", "pid": 0, "tid": spare.number, "args": {"name": name}})
+        tracks.append(spare)
+        return spare

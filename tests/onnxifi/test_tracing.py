@@ -1,12 +1,16 @@
 """Traces: with the event, in Chrome's files, and at an OpenTelemetry collector."""
 
+import itertools
 import json
 import time
+from decimal import Decimal
 
 import numpy as np
 import pytest
 
-from foxfire import Status, TraceLevel
+from foxfire import Status, Trace, TraceLevel
+from foxfire.observers.chrome import ChromeFiles
+from foxfire.tracing import Span
 from foxfire_client import Client
 from tests.support.collector import Collector
 from tests.support.graphs import parse_model, refused
@@ -150,3 +154,35 @@ def test_a_server_honours_traceparent_and_writes_what_is_pending_when_it_stops(t
     assert roots == {sampled: parent, fenced: parent}
     assert {span.trace_id.hex() for span in collector.spans} == {sampled, fenced}
     assert list(map(len, runs_by_file(tmp_path))) == [3]
+
+
+@pytest.mark.parametrize(("name", "service"), [("", "ranker"), ("sorter", "sorter")])
+def test_the_variables_of_opentelemetry_name_the_service(local, monkeypatch, name, service):
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "team=search,service.name=ranker")
+    monkeypatch.setenv("OTEL_SERVICE_NAME", name)
+    with Collector() as collector:
+        run_with(local, doubling(), [X], otel_endpoint=collector.url)
+        local.set_option("otel_endpoint", "")
+    assert collector.services == {service}
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["a trace for each run", "one trace for all"])
+def test_the_events_of_a_track_nest_when_runs_overlap_and_steps_abut(tmp_path, shared):
+    rng, traces = np.random.default_rng(0), []
+    for number in range(30):
+        edges = (1_800_000_000 * 10**9 + rng.integers(300_000) + rng.integers(3000, size=12).cumsum()).tolist()
+        extents = [*itertools.pairwise(edges), (edges[0], edges[-1])]
+        spans = [Span("step", TraceLevel.RUNTIME, a, b - a, 7, {"run": str(number)}) for a, b in extents]
+        traces.append(Trace(spans=spans))
+    if shared:
+        Trace(spans=[span for trace in traces for span in trace.spans]).save(tmp_path / "trace.json")
+    else:
+        exporter = ChromeFiles(tmp_path, 1 << 20, 1)
+        for trace in traces:
+            exporter.export(trace)
+    (file,) = tmp_path.iterdir()
+    events = [each for each in json.loads(file.read_text(), parse_float=Decimal)["traceEvents"] if each["ph"] == "X"]
+    assert len(events) == 30 * 12
+    for a, b in itertools.permutations(events, 2):
+        assert a["tid"] != b["tid"] or not a["ts"] < b["ts"] < a["ts"] + a["dur"] < b["ts"] + b["dur"]
+    assert shared or len({(each["args"]["run"], each["tid"]) for each in events}) == 30

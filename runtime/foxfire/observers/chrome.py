@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from foxfire.drafts import draft
-from foxfire.tracing import Trace
+from foxfire.tracing import ChromeTracks, Trace
 
 _HEAD = b'{"traceEvents": [\n{"name": "process_name", "ph": "M", "pid": 0, "args": {"name": "foxfire"}}'
 _TAIL = b"\n]}\n"
@@ -22,6 +22,7 @@ class ChromeFiles:
         self._file_bytes = file_bytes
         self._kept = kept
         self._files: deque[Path] = deque()
+        self._tracks = ChromeTracks()
         self._made = 0
         self._end = 0  # Where the tail of the newest file starts.
 
@@ -29,9 +30,9 @@ class ChromeFiles:
         return False
 
     def export(self, trace: Trace) -> None:
-        events = b",\n" + json.dumps(trace.chrome_events())[1:-1].encode()
         if not self._files or self._end >= self._file_bytes or not self._files[-1].exists():
             self._rotate()
+        events = b",\n" + json.dumps(self._tracks.events(trace))[1:-1].encode()
         try:
             self._write(events)
         except OSError:
@@ -58,4 +59,5 @@ class ChromeFiles:
         with draft(path, mode=0o600) as file:
             file.write(_HEAD + _TAIL)
         self._files.append(path)
+        self._tracks = ChromeTracks()
         self._end = len(_HEAD)

@@ -1,12 +1,11 @@
 """Sends traces to an OpenTelemetry collector over OTLP/HTTP."""
 
-import os
 from urllib.parse import urlsplit
 
 from opentelemetry import trace as otel
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -21,7 +20,9 @@ class OpenTelemetry:
     """A run is a span under its request's `traceparent`; its operators are under the partition that ran them."""
 
     def __init__(self, endpoint: str) -> None:
-        resource = Resource.create({SERVICE_NAME: os.environ.get("OTEL_SERVICE_NAME") or "foxfire"})
+        # What is passed here overrides the SDK's variables, so they are asked first.
+        service = OTELResourceDetector().detect().attributes.get(SERVICE_NAME) or "foxfire"
+        resource = Resource.create({SERVICE_NAME: service})
         exporter = OTLPSpanExporter(_traces_url(endpoint))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=MAX_PENDING_SPANS))
