@@ -21,11 +21,11 @@ spec:
         - --log-format=json
       ports: # KServe routes one port. For gRPC: {name: h2c, containerPort: 9000}.
         - {containerPort: 8080, protocol: TCP}
-      livenessProbe:
+      livenessProbe: # The server is live before it downloads or loads a model, however long those take.
         httpGet: {path: /v2/health/live, port: 8080}
         initialDelaySeconds: 20
         timeoutSeconds: 5
-      readinessProbe:
+      readinessProbe: # Fails while a model is broken, so a bad rollout stops and the old pods stay.
         httpGet: {path: /v2/health/ready, port: 8080}
         periodSeconds: 2
         timeoutSeconds: 2

@@ -32,14 +32,14 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
-          startupProbe:
+          startupProbe: # The server is live before it downloads or loads a model, however long those take.
             httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 2
             failureThreshold: 60
           livenessProbe:
             httpGet: {path: /v2/health/live, port: http}
             timeoutSeconds: 5
-          readinessProbe:
+          readinessProbe: # Fails while a model is broken, so a bad rollout stops and the old pods stay.
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 2
             timeoutSeconds: 2

@@ -230,7 +230,7 @@ def _classify(scores: Array, top: int, labels: Sequence[str], batched: bool) -> 
         descending, spec = -rows, "f"
     order = np.argsort(descending, axis=1, kind="stable")[:, : min(top, rows.shape[1])]
     texts = [
-        f"{value:{spec}}:{index}" + (f":{labels[index]}" if index < len(labels) else "")
+        f"{value:{spec}}:{index}" + (f":{labels[index]}" if index < len(labels) and labels[index] else "")
         for value, index in zip(
             np.take_along_axis(rows, order, 1).ravel().tolist(), order.ravel().tolist(), strict=True
         )

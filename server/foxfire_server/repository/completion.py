@@ -205,7 +205,8 @@ def _volume(shape: Shape) -> tuple[int, int]:
 
 
 def _read_labels(path: Path) -> tuple[str, ...]:
+    """A label for each line. A blank line is a class that has none."""
     try:
-        return tuple(read_text(path).removesuffix("\n").split("\n"))
+        return tuple(line.rstrip() for line in read_text(path).rstrip().split("\n"))
     except FoxfireError as error:
         raise error.within(f"label file {path.name!r}") from None
