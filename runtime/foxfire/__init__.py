@@ -1,9 +1,9 @@
 """Foxfire, an ONNX runtime for CPUs."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import import_module
 
 if TYPE_CHECKING:
     from foxfire.kernels.custom import register_operator
@@ -42,9 +42,9 @@ _MODULES = ("engine", "onnx_backend", "onnxifi", "quantization", "training")
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return importlib.import_module(f"foxfire.{name}")
+        return import_module(f"foxfire.{name}")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"foxfire.{_HOMES[name]}"), name)
+        return getattr(import_module(f"foxfire.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'foxfire' has no attribute {name!r}")
 
 

@@ -80,7 +80,8 @@ class Session:
     ) -> list[Any]:
         """The named outputs in that order, or all of them. A lower `priority` goes first; `timeout` is in seconds."""
         network = self._network
-        outputs = network.prepare(input_feed, output_names, priority=priority, timeout=timeout, trace=trace).execute()
+        run = network.prepare(input_feed, output_names, priority=priority, timeout=timeout, trace=trace)
+        outputs = network.execute(run)
         return [outputs[name] for name in output_names or [spec.name for spec in network.outputs]]
 
     def close(self) -> None:

@@ -77,7 +77,7 @@ class Trainer:
                 Status.INVALID_VALUE, "the loss needs a target" if self._target else "no loss reads a target"
             )
         feed = {**inputs, **self._current()} | ({self._target: target} if self._target else {})
-        results: dict[str, Any] = self._network.prepare(feed, None).execute()
+        results: dict[str, Any] = self._network.run(feed)
         loss, *gradients = (results[spec.name] for spec in self._network.outputs)
         return float(loss), dict(zip(self._velocities, gradients, strict=True))
 

@@ -33,9 +33,9 @@ def send(network, seed, endings):
     cancels = chance.random() < 0.15
     try:
         if cancels:
-            run.start().wait(chance.random() / 1000)
+            network.start(run).wait(chance.random() / 1000)
             run.cancel()
-        outputs = run.result() if cancels else run.execute()
+        outputs = run.result() if cancels else network.execute(run)
     except FoxfireError as error:
         excuses = {
             Status.INVALID_VALUE: len(TABLE) in ids,

@@ -144,10 +144,31 @@ def test_a_timeout_behind_a_long_run_fails_on_time_and_never_runs(gate, new_host
 def test_a_queue_timeout_does_not_stop_a_run_that_has_started(gate, new_host):
     network = gate.add_to(new_host("interpreter:runs=2"))
     first = gate.occupy(network)
-    started = network.prepare(feed(1), queue_timeout=0.2).start()
+    started = network.submit(feed(1), queue_timeout=0.2)
     assert finish([network.submit(feed(2), queue_timeout=0.25)]) == [Status.DEADLINE_EXCEEDED]
     gate.open()
     assert finish([first, started]) == [None, None]
+
+
+def test_a_run_that_has_waited_too_long_yields_to_its_own_priority_only(gate, new_host):
+    network = gate.add_to(new_host())
+    gate.occupy(network)
+    runs = [network.submit(feed(1), yield_after=0.01), network.submit(feed(2), priority=1), network.submit(feed(3))]
+    wait_for(lambda: runs[0].has_yielded)
+    gate.open()
+    assert finish(runs) == [None] * 3
+    assert gate.seen == [0, 3, 1, 2]
+
+
+def test_a_priority_can_have_a_queue_size_of_its_own(gate, new_host):
+    network = gate.add_to(new_host())
+    gate.occupy(network)
+    runs = [network.submit(feed(1), priority=priority, max_peers=1) for priority in (0, 1)]
+    with pytest.raises(FoxfireError, match="for its priority is 1") as caught:
+        network.submit(feed(2), max_peers=1)
+    assert caught.value.status == Status.NO_DEVICE_RESOURCES
+    gate.open()
+    assert finish(runs) == [None] * 2
 
 
 def test_a_deadline_that_has_passed_never_runs(gate, new_host):

@@ -1,10 +1,10 @@
 """The backends, by name. Private."""
 
-import importlib
 from collections.abc import Mapping
 
 from foxfire.backends.protocol import Backend
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import import_module
 
 # Each backend, with the options of its own that a device specification may give it.
 BACKENDS: dict[str, tuple[str, ...]] = {"cpu": (), "interpreter": (), "onnxruntime": ("provider",)}
@@ -20,4 +20,4 @@ def backend_options(name: str) -> tuple[str, ...]:
 def create_backend(name: str, threads: int, options: Mapping[str, str] | None = None) -> Backend:
     """Each backend's package is imported only when it is used, and offers `create(threads, options)`."""
     backend_options(name)
-    return importlib.import_module(f"foxfire.backends.{name}").create(threads, options or {})
+    return import_module(f"foxfire.backends.{name}").create(threads, options or {})

@@ -7,10 +7,11 @@ and the operations that a polynomial cannot express. `==` means proved equal, so
 import functools
 import itertools
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, Union
+
+from foxfire.forking import fork_safe_lock
 
 Dim: TypeAlias = Union[int, "Expr"]
 Bounds: TypeAlias = tuple[float, float]  # Integers, or infinite.
@@ -35,7 +36,7 @@ class Atom:
 
 _SERIALS = itertools.count()
 _ATOMS: weakref.WeakValueDictionary[object, Atom] = weakref.WeakValueDictionary()
-_LOCK = threading.Lock()
+_LOCK = fork_safe_lock()
 
 
 class Expr:

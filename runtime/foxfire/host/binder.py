@@ -19,6 +19,7 @@ class Binder:
     def __init__(
         self, inputs: Sequence[ValueSpec], outputs: Sequence[ValueSpec], defaults: Mapping[str, Value]
     ) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._inputs = {spec.name: spec.declared for spec in inputs}
         self._outputs = dict.fromkeys(spec.name for spec in outputs)
         self._defaults = {spec.name: None for spec in inputs if spec.declared.kind == "optional"} | dict(defaults)

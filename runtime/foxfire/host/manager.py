@@ -1,19 +1,23 @@
 """The host: its devices, and the networks loaded on them."""
 
 import functools
+import os
+import weakref
 from collections.abc import Callable, Sequence
 
 from foxfire import system
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
+from foxfire.host.binder import Binder
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.devices.spec import parse_devices
 from foxfire.host.network import Network
 from foxfire.host.placing.placement import Placement, place
 from foxfire.host.placing.plan import PlanSource, parse_plan
 from foxfire.host.running.batching import Batcher, Batching
-from foxfire.host.running.job import CompiledPartition, as_foxfire_error
+from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
+from foxfire.host.running.route import CompiledPartition
 from foxfire.host.running.run import Run
 from foxfire.host.running.scheduler import Scheduler
 from foxfire.report import Report
@@ -49,12 +53,14 @@ class HostManager:
         specs = parse_devices(devices, threads)
         backends = [spec.backend for spec in specs]
         self.devices = tuple(DeviceManager(spec, own_pool=backends.count(spec.backend) > 1) for spec in specs)
-        self.scheduler = Scheduler(self.devices, max_host_queue)
+        self.scheduler = Scheduler(max_host_queue)
         self._max_queue = max_queue
         self.tracer: Callable[[Network], Trace | None] | None = None
         self.load_observers: list[Callable[[Network, Function], None]] = []
-        self._networks: dict[Network, None] = {}
+        self._networks: dict[Network, object] = {}  # Each with the token that its memory is reserved under.
+        self._loading: set[object] = set()
         self._closed = False
+        _hosts.add(self)
 
     def __enter__(self) -> "HostManager":
         return self
@@ -97,40 +103,44 @@ class HostManager:
 
         `name` is a label, and need not be unique. `batching` has effect only if `report.batchable`.
         """
-        network, placement = self._reserve(function, name, plan)
+        token = object()
         try:
-            stages = [
+            self._loading.add(token)
+            placement = self._reserve(function, plan, token)
+            partitions = [
                 CompiledPartition.compile(index, partition.piece.function, partition.devices)
                 for index, partition in enumerate(placement.partitions)
             ]
-            stacked = tuple(spec.name for spec in network.inputs if spec.required)
-            batcher = Batcher(batching, stacked) if batching and stacked and network.report.batchable else None
-            network.lane = Lane(stages, batcher, self._max_queue if max_queue is None else max_queue)
+            binder, report = Binder(function.inputs, function.outputs, function.defaults), placement.report
+            stacked = tuple(spec.name for spec in function.inputs if spec.required)
+            batcher = Batcher(batching, stacked) if batching and stacked and report.batchable else None
+            lane = Lane(partitions, binder, batcher, self._max_queue if max_queue is None else max_queue)
+            network = Network(self, name, lane, report)
             for observer in self.load_observers:
                 observer(network, function)
-            self._networks[network] = None
-            if self._closed:
-                raise FoxfireError(Status.BACKEND_UNAVAILABLE, "the host has been closed")
+            self._publish(network, token)
         except BaseException as error:
-            self.forget(network)
+            self._refund(token)
             if isinstance(error, Exception) and not isinstance(error, FoxfireError):
                 raise as_foxfire_error(error, "compiling") from error
             raise
+        finally:
+            self._loading.discard(token)
         del placement
         system.return_free_memory()
         return network
 
     def forget(self, network: Network) -> None:
         """The last step of `Network.release`."""
-        self._networks.pop(network, None)
-        for device in self.devices:
-            device.refund(network)
-        system.return_free_memory()
+        if (token := self._networks.get(network)) is not None:
+            self._refund(token)
+            self._networks.pop(network, None)
 
     def close(self, *, cancel: bool = False) -> None:
         """Release every network, after its runs have finished or been cancelled."""
-        self._closed = True
-        networks = self.networks
+        with self.scheduler.lock:
+            self._closed = True
+            networks = self.networks
         for network in networks:
             network.lane.closed = True
             if cancel:
@@ -147,27 +157,54 @@ class HostManager:
         except Exception as error:
             raise as_foxfire_error(error, "placing the model") from error
 
-    def _reserve(self, function: Function, name: str, plan: PlanSource) -> tuple[Network, Placement]:
+    def _reserve(self, function: Function, plan: PlanSource, token: object) -> Placement:
         """Place a model and take its memory, on all of its devices or on none."""
         while True:
             before = [device.resident for device in self.devices]
             placement = self._place(function, plan)
             if not placement.report.ok:
                 raise FoxfireError(placement.report.status, placement.report.message)
-            network = Network(self, name, function, placement.report)
-            try:
-                with self.scheduler.lock:
-                    try:
-                        for device, footprint in placement.footprints.items():
-                            device.reserve(network, footprint)
-                    except FoxfireError:
-                        self.forget(network)
+            with self.scheduler.lock:
+                try:
+                    for device, footprint in placement.footprints.items():
+                        device.reserve(token, footprint)
+                    return placement
+                except FoxfireError:
+                    self._refund(token)
+                    if before == [device.resident for device in self.devices]:
                         raise
-                return network, placement
-            except FoxfireError:
-                if before == [device.resident for device in self.devices]:
-                    raise
-                # Another load took the room meanwhile, and there may be room elsewhere.
+                    # Another load took the room meanwhile, and there may be room elsewhere.
+
+    def _publish(self, network: Network, token: object) -> None:
+        with self.scheduler.lock:
+            if self._closed:
+                raise FoxfireError(Status.BACKEND_UNAVAILABLE, "the host has been closed")
+            self._networks[network] = token
+
+    def _refund(self, token: object) -> None:
+        for device in self.devices:
+            device.refund(token)
+        system.return_free_memory()
+
+    def _after_fork(self) -> None:
+        """The threads that were running or loading a model exist only in the parent."""
+        self.scheduler.after_fork([network.lane for network in self._networks])
+        for device in self.devices:
+            device.forget_runs()
+        for token in self._loading.difference(self._networks.values()):
+            self._refund(token)
+        self._loading.clear()
+
+
+_hosts: "weakref.WeakSet[HostManager]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for host in list(_hosts):
+        host._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def shared_host(backend: str = "cpu", threads: int | None = None) -> HostManager:

@@ -1,40 +1,45 @@
 """A loaded model: the door through which its runs enter the host."""
 
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
-from foxfire.host.binder import Binder
 from foxfire.host.running.lane import Lane
 from foxfire.host.running.run import Run, check_seconds
+from foxfire.host.running.scheduler import Scheduler
 from foxfire.report import Report
 from foxfire.tracing import Trace, TraceLevel
 
-if TYPE_CHECKING:
-    from foxfire.host.manager import HostManager
+
+class NetworkOwner(Protocol):
+    """What a network needs of its host."""
+
+    scheduler: Scheduler
+    tracer: "Callable[[Network], Trace | None] | None"
+
+    def forget(self, network: "Network") -> None: ...
 
 
 class Network:
     """It keeps the model's signature and its Executables, and nothing of its graph."""
 
-    def __init__(self, host: "HostManager", name: str, function: Function, report: Report) -> None:
+    def __init__(self, host: NetworkOwner, name: str, lane: Lane, report: Report) -> None:
         self.name = name
-        self.inputs = function.inputs
-        self.outputs = function.outputs
+        self.binder = lane.binder
+        self.inputs = lane.binder.inputs
+        self.outputs = lane.binder.outputs
         self.report = report
-        self.binder = Binder(function.inputs, function.outputs, function.defaults)
-        self.scheduler = host.scheduler
-        self.lane = Lane((), None, 0)
+        self.lane = lane
         self._host = host
+        self._scheduler = host.scheduler
 
     @property
     def queue_depth(self) -> int:
-        return len(self.lane.waiting)
+        return self.lane.depth
 
     def prepare(
         self,
@@ -44,20 +49,26 @@ class Network:
         priority: int = 0,
         timeout: float | None = None,
         queue_timeout: float | None = None,
+        yield_after: float | None = None,
+        max_peers: int | None = None,
         trace: Trace | None = None,
     ) -> Run:
-        """Bind a request, for `Run.start` or `Run.execute`.
+        """Bind a request, for `start` or `execute`.
 
         A lower `priority` goes first. `timeout` counts in seconds from now to the end of the run, and
-        `queue_timeout` from when it is queued to when it starts computing.
+        `queue_timeout` from when it is queued to when it starts computing. Once queued for `yield_after` seconds,
+        it goes behind the runs of its priority that have not yielded. It is refused if `max_peers` runs of its
+        priority are waiting already.
         """
         start_ns = time.monotonic_ns()
         if trace is None and self._host.tracer is not None:
             trace = self._host.tracer(self)
         args = {}
         try:
-            check_seconds("timeout", timeout)
-            check_seconds("queue_timeout", queue_timeout)
+            if timeout is not None or queue_timeout is not None or yield_after is not None:
+                check_seconds("timeout", timeout)
+                check_seconds("queue_timeout", queue_timeout)
+                check_seconds("yield_after", yield_after)
             if not isinstance(priority, (int, np.integer)):
                 raise FoxfireError(Status.INVALID_VALUE, f"priority must be a whole number, got {priority!r}")
             bound, requested = self.binder.bind_inputs(inputs), self.binder.bind_outputs(outputs)
@@ -67,18 +78,31 @@ class Network:
         finally:
             if trace is not None:
                 trace.add("bind", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
-        run = Run(self, bound, requested, start_ns, priority, timeout, queue_timeout, trace)
+        run = Run(self, bound, requested, start_ns, priority, timeout, queue_timeout, yield_after, max_peers, trace)
         if self.lane.batcher is not None:
             run.rows, run.batch_key = self.lane.batcher.classify(inputs, bound)
         return run
 
+    def start(self, run: Run) -> Run:
+        """Queue a prepared run and return it. A refusal is raised, and also ends the run."""
+        self._scheduler.admit(self.lane, run, wait=False)
+        return run
+
+    def execute(self, run: Run) -> dict[str, Value]:
+        """Start a prepared run and wait for its outputs, computing on this thread if the device is idle."""
+        self._scheduler.admit(self.lane, run, wait=True)
+        return run.result()
+
+    def cancel(self, run: Run, cause: FoxfireError) -> None:
+        self._scheduler.cancel(self.lane, run, cause)
+
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None, **options: Any) -> dict[str, Value]:
-        """Compute and return the outputs, on this thread if the device is idle. The options are `prepare`'s."""
-        return self.prepare(inputs, outputs, **options).execute()
+        """Prepare and execute a run. The options are `prepare`'s."""
+        return self.execute(self.prepare(inputs, outputs, **options))
 
     def submit(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None, **options: Any) -> Run:
-        """Queue a run and return at once. The options are `prepare`'s."""
-        return self.prepare(inputs, outputs, **options).start()
+        """Prepare and start a run. The options are `prepare`'s."""
+        return self.start(self.prepare(inputs, outputs, **options))
 
     def cancel_runs(self, cause: FoxfireError | None = None) -> None:
         for run in list(self.lane.unfinished):
@@ -86,6 +110,23 @@ class Network:
 
     def release(self) -> None:
         """Refuse new runs, wait for those in flight, and give the memory back. It may be called again."""
-        self.scheduler.drain(self.lane)
+        for run in self._scheduler.shut(self.lane):
+            run.wait()
         self.lane.unload()
         self._host.forget(self)
+
+    def release_then(self, done: Callable[[], None]) -> None:
+        """As `release`, without waiting: the thread that ends the last run gives the memory back and calls `done`."""
+        runs = self._scheduler.shut(self.lane)
+
+        def go_on(_: Run | None = None) -> None:
+            while runs:
+                if not (run := runs.pop()).done:
+                    run.add_done_callback(go_on)
+                    return
+            try:
+                self.release()
+            finally:
+                done()
+
+        go_on()

@@ -20,6 +20,7 @@ from foxfire.dtypes import Value, ValueSpec, ValueType, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.host.manager import Network, Run
+from foxfire.host.running.run import RunTarget
 from foxfire.observers.export import Complaint
 
 VERSION = 1
@@ -34,7 +35,7 @@ class Capture:
         self._max_runs = max_runs
         self._max_bytes = max_bytes
         self._written = 0
-        self._saved: weakref.WeakKeyDictionary[Network, tuple[Path, Iterator[int]]] = weakref.WeakKeyDictionary()
+        self._saved: weakref.WeakKeyDictionary[RunTarget, tuple[Path, Iterator[int]]] = weakref.WeakKeyDictionary()
         self._complain = Complaint("a capture is incomplete")
 
     def save_model(self, network: Network, function: Function) -> None:

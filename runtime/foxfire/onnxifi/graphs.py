@@ -114,15 +114,8 @@ class Graph(Resource):
             event.cancel(cause)
 
     def _unload(self) -> None:
-        """On a thread of its own, because it waits for runs without events, whose worker may be the caller."""
-
-        def unload() -> None:
-            try:
-                self.network.release()
-            finally:
-                self.released.signal()
-
-        threading.Thread(target=unload, name="foxfire-release", daemon=True).start()
+        """It must not wait: there may be runs without events, whose worker is the caller."""
+        self.network.release_then(self.released.signal)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -200,7 +193,7 @@ class RunEvent(Event):
         assert self._binding is not None
         run = self._graph.prepare(self._binding, self._options)
         self._hold(run.inputs)
-        run.start()
+        self._graph.network.start(run)
         with self._lock:
             self._run, cause = run, self._cause
         if cause is not None:

@@ -3,7 +3,6 @@
 import math
 import secrets
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import fork_safe_lock
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class HandleTable(Generic[ResourceT]):
         self._limit = limit
         self._lifetime = lifetime
         self._entries: dict[str, ResourceT] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def values(self) -> list[ResourceT]:
         with self._lock:
@@ -131,7 +131,7 @@ class Holdings:
         self._limit = limit
         self._held: dict[object, int] = {}
         self._total = 0
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def hold(self, owner: object, nbytes: int) -> None:
         """Set how much `owner` holds; 0 forgets it."""

@@ -176,14 +176,14 @@ class Library:
         return EventState.NONSIGNALLED if self.events.get(event).result is None else EventState.SIGNALLED
 
     def wait_event(self, event: str) -> Result:
-        """Block until the event fires, and raise its status if that is a failure."""
-        result = self.events.get(event).wait()
+        """Block until the event fires, and raise its status if that is a failure. Ctrl-C cancels the event's run."""
+        result = _wait(self.events.get(event), None)
         assert result is not None
         return succeeded(result)
 
     def wait_event_for(self, event: str, timeout_ms: float) -> Result | None:
         """The result, a failed run's too, or None if the time is up first. As in ONNXIFI, 0 waits for ever."""
-        return self.events.get(event).wait(timeout_ms / 1000 or None)
+        return _wait(self.events.get(event), timeout_ms / 1000 or None)
 
     def release_event(self, event: str) -> None:
         """Its run goes on. An event from `init_event` that has not fired is cancelled, with the runs behind it."""
@@ -222,3 +222,12 @@ class Library:
         if backend_id not in ("", self._id):
             raise FoxfireError(Status.INVALID_ID, "unknown backend ID; GetBackendIDs lists those that there are")
         return self._options.host
+
+
+def _wait(event: Event, timeout: float | None) -> Result | None:
+    try:
+        return event.wait(timeout)
+    except KeyboardInterrupt:
+        if isinstance(event, RunEvent):
+            event.cancel(FoxfireError(Status.CANCELLED, "the wait for the run was interrupted"))
+        raise

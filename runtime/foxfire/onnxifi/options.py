@@ -1,13 +1,13 @@
 """ONNXIFI's options, and the host that they configure."""
 
 import atexit
-import threading
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import fork_safe_lock
 from foxfire.host.manager import HostManager
 from foxfire.observers.attach import attach
 from foxfire.observers.settings import ObserverSettings
@@ -60,7 +60,7 @@ class ProcessOptions(Options):
         }
         self._observers = ExitStack()
         atexit.register(lambda: self._observers.close())  # Writes the traces that are pending.
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     @property
     def host(self) -> HostManager:

@@ -89,7 +89,7 @@ class Calls:
             run = graph.prepare(binding, options)
             if not context.add_callback(run.cancel):
                 raise FoxfireError(Status.CANCELLED, "the client has left")
-            result = binding.write(run.execute(), options.trace)
+            result = binding.write(graph.network.execute(run), options.trace)
         response = pb.Result()
         _write_result(response, result)
         return response

@@ -115,9 +115,9 @@ class Core:
                 raise FoxfireError(Status.CANCELLED, "the client has left")
             try:
                 if wait or (0 < model.statistics.last_compute_ns < _QUICK_NS and not model.queueing.max_delay):
-                    call.run.execute()
+                    model.network.execute(call.run)
                 else:
-                    call.run.start()
+                    model.network.start(call.run)
             except FoxfireError:
                 if call.run.error is None:  # Otherwise `finish` reports it.
                     raise

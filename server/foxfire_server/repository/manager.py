@@ -12,6 +12,7 @@ from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import HostManager, Network, Run
+from foxfire.host.running.run import RunTarget
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository import layout
@@ -52,7 +53,7 @@ class Repository:
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
         self._unused = threading.Condition(self._lock)
-        self._statistics: weakref.WeakKeyDictionary[Network, Statistics] = weakref.WeakKeyDictionary()
+        self._statistics: weakref.WeakKeyDictionary[RunTarget, Statistics] = weakref.WeakKeyDictionary()
         self.other_runs = Statistics()  # Of the graphs that ONNXIFI clients load.
         host.add_observer(self._observe)
 

@@ -80,7 +80,7 @@ def _warm_up(recipe: Recipe, signature: Signature, function: Function, network: 
     def run_alone(inputs: Mapping[str, Value], timeout: float | None = None) -> dict[str, Value]:
         run = network.prepare(inputs, timeout=timeout)
         run.batch_key = None  # No other request can come yet, so it must not wait for a batch.
-        return run.execute()
+        return network.execute(run)
 
     feed: dict[str, Value] | None = None
     for sample in recipe.config.model_warmup:

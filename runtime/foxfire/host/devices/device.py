@@ -40,20 +40,24 @@ class DeviceManager:
             if spec.cores:
                 options["cores"] = "+".join(map(str, sorted(spec.cores)))
         self.backend = create_backend(spec.backend, spec.threads, options)
-        self.resident = Footprint()
         self._reservations: dict[object, Footprint] = {}
         self.forget_runs()
 
     def forget_runs(self) -> None:
         """Start with no run in progress, as the child of a fork must."""
         self._lock = threading.RLock()  # A collected Session may refund its memory from inside any call.
-        self._claimed = 0
-        self.free_slots = self.spec.runs  # The scheduler's lock guards this.
+        self._claims: dict[DeviceContext, int] = {}
+        self.busy: set[DeviceContext] = set()  # The scheduler fills the slots.
+        self._add_up()
+
+    @property
+    def free_slots(self) -> int:
+        return self.spec.runs - len(self.busy)
 
     @property
     def used_bytes(self) -> int:
         """Weights, and the working memory of the runs in progress."""
-        return self.resident.weights + self._claimed
+        return self.resident.weights + sum(self._claims.values())
 
     @property
     def idle_bytes(self) -> int:
@@ -66,7 +70,7 @@ class DeviceManager:
 
     def reserve(self, owner: object, footprint: Footprint) -> None:
         with self._lock:
-            needed = (self.resident + footprint + Footprint(working=self._claimed)).total
+            needed = (self.resident + footprint + Footprint(working=sum(self._claims.values()))).total
             if needed > self.memory_bytes:
                 raise self.no_room("the model", footprint.total, self.used_bytes)
             self._reservations[owner] = footprint
@@ -80,12 +84,16 @@ class DeviceManager:
                 if self.backend.arenas is not None:  # They may have grown for this model alone.
                     self.backend.arenas.release_idle()
 
-    def claim(self, held: int, wanted: int) -> None:
-        """Change the working memory of one run from `held` bytes to `wanted`."""
+    def claim(self, context: "DeviceContext", nbytes: int) -> None:
+        """Set the working memory of one run; 0 forgets it."""
         with self._lock:
-            if wanted > held and self.used_bytes - held + wanted > self.memory_bytes:
-                raise self.no_room("the run", wanted, self.used_bytes - held)
-            self._claimed += wanted - held
+            if nbytes:
+                others = self.used_bytes - self._claims.get(context, 0)
+                if others + nbytes > self.memory_bytes:
+                    raise self.no_room("the run", nbytes, others)
+                self._claims[context] = nbytes
+            else:
+                self._claims.pop(context, None)
             self._make_room()
 
     def run(
@@ -100,7 +108,7 @@ class DeviceManager:
             return executable.run(inputs, outputs, context)
         finally:
             if context.claimed:
-                self.claim(context.claimed, 0)
+                self.claim(context, 0)
             if before:
                 os.sched_setaffinity(0, before)
 
@@ -110,10 +118,11 @@ class DeviceManager:
             arenas.release_idle()
 
     def _add_up(self) -> None:
-        counted = None
-        while counted != self._reservations:  # A refund by the garbage collector may interrupt the sum.
+        while True:
             counted = dict(self._reservations)
             self.resident = sum(counted.values(), Footprint())
+            if counted == self._reservations:  # A refund by the garbage collector may interrupt the sum.
+                return
 
     def no_room(self, what: str, needed: int, taken: int) -> FoxfireError:
         free, size = describe_size(self.memory_bytes - taken), describe_size(self.memory_bytes)
@@ -128,11 +137,12 @@ class DeviceContext(RunContext):
         super().__init__(trace)
         self.device = device
         self.claimed = 0
+        self.thread: int | None = None  # That which computes it, once one has taken it up.
 
     def claim_memory(self, nbytes: int) -> None:
         if nbytes > self.claimed:
             super().claim_memory(nbytes)
-            self.device.claim(self.claimed, nbytes)
+            self.device.claim(self, nbytes)
             self.claimed = nbytes
 
     def has_room_for(self, nbytes: int) -> bool:

@@ -24,6 +24,7 @@ class Sizes:
         self._shapes = shapes
         self._values = [*function.graph.inputs, *(value for node in function.graph for value in node.outputs)]
         self._least = self._evaluate(1)
+        self._typical_sizes: dict[Dim, int] | None = None
 
     def working_bytes(self, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value], *, typical: bool = False) -> int:
         """The most that the nodes' results take at one time, if every dynamic dimension is 1, or is `typical`."""
@@ -53,9 +54,12 @@ class Sizes:
             depth = math.prod(self._typical_shape(node.inputs[_CONVOLUTIONS[node.op_type]])[1:])
         return written * (depth + _ELEMENT_COST)
 
-    @functools.cached_property
+    @property
     def _typical(self) -> dict[Dim, int]:
-        return self._evaluate(_TYPICAL_LENGTH)
+        # Python 3.11's cached_property holds one lock for all instances meanwhile, which a fork could catch.
+        if self._typical_sizes is None:
+            self._typical_sizes = self._evaluate(_TYPICAL_LENGTH)
+        return self._typical_sizes
 
     def _typical_shape(self, value: ir.Value | None) -> list[int]:
         shape = None if value is None else self._shapes[value].shape

@@ -3,67 +3,20 @@
 import logging
 import time
 import traceback
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from foxfire.backends.protocol import Executable
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
-from foxfire.host.binder import Binder
 from foxfire.host.devices.device import DeviceContext, DeviceManager
 from foxfire.host.running.batching import Batcher, split
+from foxfire.host.running.route import CompiledPartition, Route
 from foxfire.host.running.run import Run
 from foxfire.tracing import Trace, TraceLevel
 
 _log = logging.getLogger("foxfire.host")
 
-
-@dataclass(frozen=True, eq=False)
-class CompiledPartition:
-    """A compiled partition, with an Executable on each device that holds a replica of it."""
-
-    index: int
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    executables: Mapping[DeviceManager, Executable]
-    binder: Binder
-
-    @classmethod
-    def compile(cls, index: int, function: Function, devices: Iterable[DeviceManager]) -> "CompiledPartition":
-        inputs, outputs = (tuple(spec.name for spec in specs) for specs in (function.inputs, function.outputs))
-        executables = {device: device.backend.compile(function) for device in devices}
-        return cls(index, inputs, outputs, executables, Binder(function.inputs, function.outputs, {}))
-
-    def idle_device(self) -> DeviceManager | None:
-        idlest = None
-        for device in self.executables:
-            if device.free_slots > (idlest.free_slots if idlest else 0):
-                idlest = device
-        return idlest
-
-
-class Route:
-    """The stages that some outputs depend on, what each must give, and which stages it waits for."""
-
-    def __init__(self, stages: Sequence[CompiledPartition], outputs: Iterable[str]) -> None:
-        self.readers = Counter(outputs)
-        self.gives: dict[CompiledPartition, tuple[str, ...]] = {}
-        for stage in reversed(stages):
-            if names := tuple(name for name in stage.outputs if name in self.readers):
-                self.gives[stage] = names
-                self.readers.update(stage.inputs)
-        self.parents: dict[CompiledPartition, set[CompiledPartition]] = {}
-        self.children: dict[CompiledPartition, list[CompiledPartition]] = {}
-        givers: dict[str, CompiledPartition] = {}
-        for stage, names in reversed(self.gives.items()):
-            self.parents[stage] = {givers[name] for name in stage.inputs if name in givers}
-            self.children[stage] = []
-            for parent in self.parents[stage]:
-                self.children[parent].append(stage)
-            givers |= dict.fromkeys(names, stage)
-        self.roots = [stage for stage, parents in self.parents.items() if not parents]
+# What a partition gave, or why it failed.
+Outcome = dict[str, Value] | FoxfireError
 
 
 class Job:
@@ -71,6 +24,7 @@ class Job:
 
     def __init__(self, runs: list[Run], route: Route, batcher: Batcher | None) -> None:
         self.runs = runs
+        self.rows = runs[0].rows
         self.route = route
         self.ready = list(route.roots)
         self.computing: dict[CompiledPartition, DeviceContext] = {}
@@ -82,6 +36,7 @@ class Job:
         self._readers = dict(route.readers)
         self._batcher = batcher if len(runs) > 1 else None
         if self._batcher is not None:
+            self.rows = sum([run.rows for run in runs])
             self._values = {}
             self.trace = Trace(~TraceLevel(0)) if any(run.trace is not None for run in runs) else None
 
@@ -89,39 +44,44 @@ class Job:
     def over(self) -> bool:
         return not self.ready and not self.computing
 
-    def begin(self, stage: CompiledPartition, device: DeviceManager) -> None:
-        self.ready.remove(stage)
-        self.computing[stage] = DeviceContext(device, self.trace)
+    def begin(self, partition: CompiledPartition, device: DeviceManager) -> DeviceContext:
+        """Take one of the device's slots."""
+        self.ready.remove(partition)
+        context = self.computing[partition] = DeviceContext(device, self.trace)
+        device.busy.add(context)
+        return context
 
-    def compute(self, stage: CompiledPartition) -> dict[str, Value] | FoxfireError:
-        context, trace = self.computing[stage], self.trace
+    def compute(self, partition: CompiledPartition) -> Outcome:
+        context, trace = self.computing[partition], self.trace
         device, start_ns = context.device, time.monotonic_ns()
         try:
-            if self._batcher is not None and not self.route.parents[stage]:
+            if self._batcher is not None and not self.route.parents[partition]:
                 self._merge(self._batcher)
-            inputs = {name: self._values[name] for name in stage.inputs}
-            if self.route.parents[stage]:
-                inputs = stage.binder.bind_inputs(inputs)  # Compiled code relies on what its inputs are declared to be.
+            inputs = {name: self._values[name] for name in partition.inputs}
+            if self.route.parents[partition]:
+                inputs = partition.binder.bind_inputs(inputs)  # Compiled code trusts their declarations.
                 self._copied("transfer", start_ns, inputs.values(), device=device.name)
             start_ns = time.monotonic_ns()
-            return device.run(stage.executables[device], inputs, self.route.gives[stage], context)
+            return device.run(partition.executables[device], inputs, self.route.gives[partition], context)
         except Exception as error:
             _forget_locals(error)
             return as_foxfire_error(error, f"device {device.name!r}")
         finally:
             if trace is not None:
                 args = {"device": device.name, "requests": str(len(self.runs))}
-                trace.add(f"partition {stage.index}", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
+                trace.add(f"partition {partition.index}", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
 
-    def end(self, stage: CompiledPartition, outcome: dict[str, Value] | FoxfireError) -> None:
-        del self.computing[stage]
+    def end(self, partition: CompiledPartition, outcome: Outcome) -> None:
+        context = self.computing[partition]
+        context.device.busy.discard(context)
+        del self.computing[partition]
         if isinstance(outcome, FoxfireError):
             self.stop(outcome)
         elif self.error is None:
             self._values.update(outcome)
-            self._finished.add(stage)
+            self._finished.add(partition)
             if len(self._finished) < len(self.route.parents):
-                self._move_past(stage)
+                self._move_past(partition)
             else:
                 self._share_out()
 
@@ -131,12 +91,20 @@ class Job:
         for context in self.computing.values():
             context.cancel(cause)
 
-    def _move_past(self, stage: CompiledPartition) -> None:
-        for name in stage.inputs:
+    def abandon(self, thread: int, cause: FoxfireError) -> None:
+        """Stop, and end the partitions that nobody else will: those of `thread`, and those that no worker has yet."""
+        self.stop(cause)
+        for partition, context in list(self.computing.items()):
+            if context.thread in (None, thread):
+                context.device.claim(context, 0)
+                self.end(partition, cause)
+
+    def _move_past(self, partition: CompiledPartition) -> None:
+        for name in partition.inputs:
             self._readers[name] -= 1
             if not self._readers[name]:
                 del self._values[name]
-        self.ready += [each for each in self.route.children[stage] if self.route.parents[each] <= self._finished]
+        self.ready += [each for each in self.route.children[partition] if self.route.parents[each] <= self._finished]
 
     def _merge(self, batcher: Batcher) -> None:
         if not self._values:  # Two roots that start together may both merge, which does no harm.

@@ -6,13 +6,15 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from foxfire.host.binder import Binder
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.running.batching import Batcher
-from foxfire.host.running.job import CompiledPartition, Job, Route
+from foxfire.host.running.job import Job
+from foxfire.host.running.route import CompiledPartition, Route
 from foxfire.host.running.run import Run
 
 _CACHED_ROUTES = 64
-_rank = operator.attrgetter("priority", "id")
+_rank = operator.attrgetter("priority", "has_yielded", "id")
 
 
 class Offer(NamedTuple):
@@ -20,40 +22,59 @@ class Offer(NamedTuple):
 
     run: Run
     job: Job | None
-    stage: CompiledPartition
+    partition: CompiledPartition
     device: DeviceManager
 
 
 class Lane:
-    def __init__(self, stages: Sequence[CompiledPartition], batcher: Batcher | None, max_queue: int) -> None:
-        self.stages = list(stages)
+    def __init__(
+        self, partitions: Sequence[CompiledPartition], binder: Binder, batcher: Batcher | None, max_queue: int
+    ) -> None:
+        self.partitions = list(partitions)
+        self.binder = binder
         self.batcher = batcher
         self.max_queue = max_queue
         self.delay_ns = int(batcher.settings.max_delay * 1e9) if batcher else 0
-        self.route = functools.lru_cache(_CACHED_ROUTES)(functools.partial(Route, self.stages))
-        # Enough jobs to keep every device of a pipeline busy; more would only pile up values between its stages.
-        self._max_jobs = 1 + sum(device.spec.runs for device in {each for s in stages for each in s.executables})
-        self.waiting: list[Run] = []
-        self.jobs: list[Job] = []
-        self.unfinished: set[Run] = set()
+        self.route = functools.lru_cache(_CACHED_ROUTES)(functools.partial(Route, self.partitions))
+        devices = {device for partition in partitions for device in partition.executables}
+        # Enough jobs to keep every device of a pipeline busy; more would only pile up values between its partitions.
+        self._max_jobs = 1 + sum(device.spec.runs for device in devices)
         self.passed_over = 0
         self.closed = False
+        self.forget_runs()
+
+    def forget_runs(self) -> None:
+        self.waiting: list[Run] = []
+        self.jobs: list[Job] = []
+        self.job_of: dict[Run, Job] = {}  # A run that has left its batch early is in a job's `runs`, but not here.
+        self.unfinished: set[Run] = set()
+
+    @property
+    def depth(self) -> int:
+        return len(self.waiting)
 
     def enqueue(self, run: Run) -> None:
         bisect.insort(self.waiting, run, key=_rank)
 
+    def withdraw(self, run: Run) -> bool:
+        """Take a run from the queue, and say whether it was there."""
+        was_waiting = run in self.waiting
+        if was_waiting:
+            self.waiting.remove(run)
+        return was_waiting
+
     def offer(self, now: int) -> Offer | None:
         """The most urgent work for which a device is idle."""
         offers = [
-            Offer(job.runs[0], job, stage, device)
+            Offer(job.runs[0], job, partition, device)
             for job in self.jobs
-            for stage in job.ready
-            if (device := stage.idle_device())
+            for partition in job.ready
+            if (device := partition.idle_device())
         ]
         if self.waiting and len(self.jobs) < self._max_jobs and (run := self._first_due(now)):
-            for stage in self.route(run.requested).roots:
-                if device := stage.idle_device():
-                    offers.append(Offer(run, None, stage, device))
+            for partition in self.route(run.requested).roots:
+                if device := partition.idle_device():
+                    offers.append(Offer(run, None, partition, device))
                     break
         if len(offers) > 1:
             return min(offers, key=lambda offer: _rank(offer.run))
@@ -69,23 +90,20 @@ class Lane:
 
     def open_job(self, first: Run, now: int) -> Job:
         """Take `first` from the queue if it is there, with the runs that can be merged with it."""
-        runs, requested, rows = [first], first.requested, first.rows
+        runs, requested = [first], first.requested
         if self.waiting:
             self.waiting.remove(first)
             if companions := self._take_companions(first, now):
                 runs += companions
                 requested = tuple(sorted({name for run in runs for name in run.requested}))
-                rows = sum([run.rows for run in runs])
         job = Job(runs, self.route(requested), self.batcher)
-        for run in runs:
-            run.job, run.batch_size, run.merged = job, rows, len(runs)
-            run.mark_started(now)
-        first.leads_batch = True
         self.jobs.append(job)
+        for run in runs:
+            self.job_of[run] = job
         return job
 
     def unload(self) -> None:
-        self.stages.clear()
+        self.partitions.clear()
         self.route.cache_clear()
 
     def _first_due(self, now: int) -> Run | None:

@@ -1,5 +1,6 @@
 """One request, from binding to its result."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -7,61 +8,71 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from foxfire.dtypes import Value
+from foxfire.dtypes import Value, ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.limits import LIMITS
 from foxfire.tracing import Trace, TraceLevel
-
-if TYPE_CHECKING:
-    from foxfire.host.network import Network
-    from foxfire.host.running.job import Job
 
 _log = logging.getLogger("foxfire.host")
 _ids = itertools.count(1)
 
 
+class RunTarget(Protocol):
+    """What a run knows of its network."""
+
+    name: str
+    inputs: tuple[ValueSpec, ...]
+    outputs: tuple[ValueSpec, ...]
+
+    def cancel(self, run: "Run", cause: FoxfireError) -> None: ...
+
+
 class Run:
-    """A bound request. It borrows its input arrays until it is done.
+    """A bound request and the future of its result. It borrows its input arrays until it is done.
 
     Once it is done, it has `outputs` or an `error`. `batch_size` counts the rows that were computed together with it
-    (1 where batching is off), and `merged` the requests. The scheduler's lock guards all that changes before then.
+    (1 where batching is off), and `merged` the requests. Until then only the scheduler changes it, under its lock.
     """
+
+    outputs: dict[str, Value] | None = None
+    error: FoxfireError | None = None
+    done = False
+    rows = batch_size = merged = 1
+    leads_batch = False  # True of one run in each execution.
+    batch_key: Hashable | None = None  # Runs with equal keys may be merged.
+    queued_ns = started_ns = ended_ns = 0
+    expires_ns = yields_ns = math.inf
+    has_yielded = False  # Whether it has waited past `yields_ns`, and so gone behind the others of its priority.
 
     def __init__(
         self,
-        network: "Network",
+        network: RunTarget,
         inputs: dict[str, Value],
         requested: tuple[str, ...],
         created_ns: int,
         priority: int,
         timeout: float | None,
         queue_timeout: float | None,
+        yield_after: float | None,
+        max_peers: int | None,
         trace: Trace | None,
     ) -> None:
         self.id = next(_ids)
         self.network = network
         self.inputs = inputs
         self.requested = requested
-        self.priority = priority
-        self.trace = trace
-        self.outputs: dict[str, Value] | None = None
-        self.error: FoxfireError | None = None
-        self.done = False
-        self.rows = self.batch_size = self.merged = 1
-        self.leads_batch = False  # True of one run in each execution.
-        self.batch_key: Hashable | None = None  # Runs with equal keys may be merged.
-        self.job: Job | None = None
         self.created_ns = created_ns
-        self.queued_ns = self.started_ns = self.ended_ns = 0
-        self.expires_ns = math.inf
+        self.priority = priority
+        self.max_peers = max_peers
+        self.trace = trace
         self._deadline_ns = _after(created_ns, timeout)
         self._timeout = timeout
         self._queue_timeout = queue_timeout
+        self._yield_after = yield_after
         self._callbacks: list[Callable[[Run], None]] = []
-        self._latch = threading.Lock()
-        self._latch.acquire()
+        self._waiters: list[threading.Lock] = []  # A lock each, so that one who is interrupted holds up no other.
 
     @property
     def queue_ns(self) -> int:
@@ -71,29 +82,26 @@ class Run:
     def compute_ns(self) -> int:
         return self.ended_ns - self.started_ns if self.started_ns else 0
 
-    def start(self) -> "Run":
-        """Queue the run and return. A refusal is raised, and also ends the run."""
-        self.network.scheduler.admit(self, inline=False)
-        return self
-
-    def execute(self) -> dict[str, Value]:
-        """Start the run and wait for its result, computing on this thread if the device is idle."""
-        try:
-            self.network.scheduler.admit(self, inline=True)
-            return self.result()
-        except (KeyboardInterrupt, SystemExit):
-            self.cancel()
-            raise
-
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the run is done, after at most `timeout` seconds."""
-        seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
-        if not self.done and self._latch.acquire(timeout=seconds):
-            self._latch.release()
+        if not self.done:
+            waiter = threading.Lock()
+            waiter.acquire()
+            self._waiters.append(waiter)
+            seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+            if not self.done and not waiter.acquire(timeout=seconds):
+                with contextlib.suppress(ValueError):  # The run ended just now.
+                    self._waiters.remove(waiter)
         return self.done
 
     def result(self) -> dict[str, Value]:
-        self.wait()
+        """Wait for the outputs. If the wait is interrupted, as by Ctrl-C, the run is cancelled."""
+        if not self.done:
+            try:
+                self.wait()
+            except BaseException:
+                self.cancel()
+                raise
         if self.error is not None:
             raise self.error
         assert self.outputs is not None
@@ -102,7 +110,7 @@ class Run:
     def cancel(self, cause: FoxfireError | None = None) -> None:
         """A queued run ends at once, and one that is computing at its next step. It does nothing to a finished one."""
         if not self.ended_ns:
-            self.network.scheduler.cancel(self, cause or FoxfireError(Status.CANCELLED, "the run was cancelled"))
+            self.network.cancel(self, cause or FoxfireError(Status.CANCELLED, "the run was cancelled"))
 
     def add_done_callback(self, callback: Callable[["Run"], None]) -> None:
         """Call `callback(run)` once: on the thread that ends the run, or now if it is done."""
@@ -115,6 +123,8 @@ class Run:
     def mark_queued(self, now: int) -> None:
         self.queued_ns = now
         self.expires_ns = min(self._deadline_ns, _after(now, self._queue_timeout))
+        if self._yield_after is not None:
+            self.yields_ns = _after(now, self._yield_after)
 
     def mark_started(self, now: int) -> None:
         self.started_ns = self.started_ns or now
@@ -140,8 +150,13 @@ class Run:
             for observer in observers:
                 _call(observer, self)
         finally:
-            self.done = True
-            self._latch.release()
+            self.mark_done()
+
+    def mark_done(self) -> None:
+        self.done = True
+        while self._waiters:
+            with contextlib.suppress(IndexError):  # Another thread took the last one.
+                self._waiters.pop().release()
 
     def call_back(self) -> None:
         while self._callbacks:
