@@ -45,13 +45,13 @@ these {count}, which load and run, and give other values:
 | Operator | Foxfire |
 |---|---|
 | Div, Mod | An integer divisor of zero is an error. The lowest integer divided by -1 wraps |
-| Gather, Scatter and their kin | An index out of range is an error |
-| Loop | With no condition among its inputs it ignores the body's, as the standard says; ONNX Runtime obeys it. \
-An endless loop ends at the run's deadline, or when its scan outputs reach a [memory limit](limits.md) |
+| Gather, Scatter and their kin | An index out of range is an error. Only GatherBlockQuantized gives zeros for one |
+| Loop | An endless loop ends at the run's deadline, or when its scan outputs reach a [memory limit](limits.md) |
 | Max, Min, ReduceMax, ReduceMin, Relu, Clip | NaN propagates |
 | Resize | A size from `scales` is computed in float32, so 0.7 of 10 is 7, and does not depend on `roi`. \
 Interpolated integers round to the nearest |
 | TopK | Always sorted. Of equal elements the first comes first, and NaN is the largest |
+| Long sums | The NumPy kernels add in float64 or in pairs, so a sum does not drift with its length |
 | float16, bfloat16 | An operator computes in float32 and rounds its result once |
 """
 

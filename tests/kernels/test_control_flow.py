@@ -33,7 +33,8 @@ def lists(values):
         ("trips, go", 5, False, 0),
         ("trips, go", -1, True, 0),
         ('"", go', 0, True, 3),
-        ('trips, ""', 5, False, 5),
+        ('trips, ""', 5, False, 3),
+        ('trips, ""', 2, False, 2),
     ],
 )
 def test_loop_stops_at_its_count_or_its_condition(backend, inputs, trips, go, count):

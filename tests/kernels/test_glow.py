@@ -39,7 +39,7 @@ CASES = {
         *("SparseLengthsSum", [TABLE, i64(2, 0, 1, 99), i32(2, 0, 1)], {}),
         f32([101, 202], [0, 0], [10, 20]),
     ),
-    "float16 sums in float16": ("SparseLengthsSum", [HALVES, i32(0, 1, 2), i32(3)], {}, f16(2048)),
+    "float16 sums in float32": ("SparseLengthsSum", [HALVES, i32(0, 1, 2), i32(3)], {}, f16(2050)),
     "weights": ("SparseLengthsWeightedSum", [TABLE, f32(2, -1), i32(0, 1), i32(2)], {}, f32([-8, -16])),
     "codes are rounded once, and saturate": (
         *("SparseLengthsWeightedSum", [i8(3, 101), i8(1, 1, 9), i64(0, 0, 1), i32(2, 1)]),

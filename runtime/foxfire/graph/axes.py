@@ -96,6 +96,7 @@ def _aligned(labels: Labels, rank: int) -> Labels:
 
 
 @_rule(f"{UNARY} CastLike Clip Dropout")
+@_rule("Affine Scale ScaledTanh ParametricSoftplus MemcpyFromHost MemcpyToHost")
 @_rule("Binarizer LabelEncoder CategoryMapper", "ai.onnx.ml")
 @_rule("ReplaceNaN Modulo RescaleQuantized Quantize Dequantize", "ai.foxfire")
 @_rule("Gelu QuickGelu QLinearSigmoid QLinearLeakyRelu MurmurHash3", "com.microsoft")
@@ -175,6 +176,7 @@ def _resize(view: _View) -> Flow:
 
 
 @_rule("Trilu")
+@_rule("Inverse", "com.microsoft")
 def _trilu(view: _View) -> Flow:
     return view.shared(range(view.rank - 2))
 
@@ -242,7 +244,7 @@ def _einsum(view: _View) -> Flow:
 
 
 @_rule("Conv ConvInteger QLinearConv ConvTranspose InstanceNormalization GroupNormalization LRN DepthToSpace")
-@_rule("AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool SpaceToDepth STFT Col2Im")
+@_rule("AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool SpaceToDepth STFT Col2Im ImageScaler Crop")
 @_rule("QLinearGlobalAveragePool QLinearAveragePool QLinearConv NhwcMaxPool", "com.microsoft")
 @_rule("FullyConnected RowwiseQuantizedFullyConnected AdaptiveAvgPool BatchedAdd BatchBoxCox BatchOneHot", "ai.foxfire")
 def _images(view: _View) -> Flow:

@@ -1,5 +1,6 @@
 """Loads a model from a path, bytes or a ModelProto into a validated Function."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ from foxfire.limits import SMALL_TENSOR_ELEMENTS
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 
+_MOST_DEFAULTS_AMONG_WEIGHTS = 16
+
 
 def load(source: Source, *, weights: bool = True, extra_outputs: Sequence[str] = ()) -> Function:
     """Without `weights`, large tensors load as AbsentTensors. `extra_outputs` names values to return as well."""
@@ -33,8 +36,7 @@ def load(source: Source, *, weights: bool = True, extra_outputs: Sequence[str] =
         glow.normalize(proto)
     # Opsets arrived with IR version 3.
     opsets = ({"": 1} if proto.ir_version < 3 else {}) | read_opsets(proto.opset_import)
-    reader = GraphReader(tensors, opsets)
-    graph = reader.read_graph(proto.graph)
+    graph, node_count = _read_main_graph(proto.graph, tensors, opsets)
     defaults = _settle_inputs(graph, proto.ir_version)
     _add_outputs(graph, extra_outputs)
     if not graph.outputs:
@@ -43,7 +45,7 @@ def load(source: Source, *, weights: bool = True, extra_outputs: Sequence[str] =
         graph,
         ir_version=proto.ir_version,
         producer_name=text(proto.producer_name),
-        functions=_read_functions(proto.functions, tensors, opsets, reader.node_count),
+        functions=_read_functions(proto.functions, tensors, opsets, node_count),
         metadata_props={text(each.key): text(each.value) for each in proto.metadata_props},
     )
     return publish(model, defaults)
@@ -67,22 +69,40 @@ def open_model(source: Source, *, weights: bool = True) -> tuple[onnx.ModelProto
         raise error.within(repr(str(path))) from None
 
 
+def _read_main_graph(proto: onnx.GraphProto, tensors: TensorReader, opsets: dict[str, int]) -> tuple[ir.Graph, int]:
+    """The graph, and how many nodes it has in all."""
+    try:
+        reader = GraphReader(tensors, opsets)
+        return reader.read_graph(proto), reader.node_count
+    except FoxfireError as error:
+        # For float64 data, skl2onnx goes on in float64 from operators that the standard says give float32.
+        if error.status == Status.MISMATCHING_DATATYPE and any(node.domain == "ai.onnx.ml" for node in proto.node):
+            with contextlib.suppress(FoxfireError):
+                reader = GraphReader(tensors, opsets, double_scores=True)
+                return reader.read_graph(proto), reader.node_count
+        raise
+
+
 def _settle_inputs(graph: ir.Graph, ir_version: int) -> dict[str, Value]:
     """Decide what the initializers that are also inputs mean, and return those that are defaults.
 
-    Before IR version 4 every weight had to be listed as an input, and many exporters still list them all.
+    Before IR version 4 every weight had to be listed as an input, and many exporters still list them all. A default
+    cannot be folded or packed, so large ones are constants, and so is a long list of small ones beside them.
     """
     listed = {value: value.const_value for value in graph.inputs if value.const_value is not None}
-    are_weights = ir_version < 4 or any(
-        tensor.size > SMALL_TENSOR_ELEMENTS or isinstance(tensor, AbsentTensor) for tensor in listed.values()
-    )
+    large = {
+        value
+        for value, tensor in listed.items()
+        if tensor.size > SMALL_TENSOR_ELEMENTS or isinstance(tensor, AbsentTensor)
+    }
+    all_are_weights = ir_version < 4 or (large and len(listed) - len(large) > _MOST_DEFAULTS_AMONG_WEIGHTS)
     defaults: dict[str, Value] = {}
     for value, tensor in listed.items():
         stored = tensor_type(tensor.dtype)
         if value.type not in (None, stored):
             message = f"input {value.name!r} is declared as {spell(value.type)}, but its initializer is {spell(stored)}"
             raise FoxfireError(Status.MISMATCHING_DATATYPE, message)
-        if are_weights or not _fits(tensor.shape.numpy(), value.shape):
+        if all_are_weights or value in large or not _fits(tensor.shape.numpy(), value.shape):
             make_constant(value, tensor, graph)
         else:
             defaults[str(value.name)] = tensor.numpy()

@@ -16,13 +16,16 @@ from foxfire.graph.attributes import attribute_kind, constant_of, read_attribute
 from foxfire.graph.function import constant
 from foxfire.graph.names import Names
 from foxfire.graph.schemas import check_node, find_schema, spell
-from foxfire.graph.tensors import TensorReader, text
+from foxfire.graph.tensors import TensorReader, are_copies, text
 from foxfire.graph.wire import too_deep
 from foxfire.limits import LIMITS
 
 Scope = ChainMap[str, ir.Value]
 _NEWEST_OPSETS = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
 _NEWEST_OPSETS["ai.foxfire"] = 1
+# What ONNX Runtime takes a model to mean when it uses one of these domains without importing it.
+_IMPLIED_OPSETS = _NEWEST_OPSETS | {"com.microsoft": 1}
+_FLOAT, _DOUBLE = ir.TensorType(ir.DataType.FLOAT), ir.TensorType(ir.DataType.DOUBLE)
 
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -43,12 +46,16 @@ class GraphReader:
     """Reads a main graph or a function, with its subgraphs. Nodes and values get names that are unique in all of it.
 
     A function's nodes are checked when it is inlined, since only then are its types and attributes known.
+    With `double_scores`, an operator of ai.onnx.ml gives float64 for float64, unless it is declared to give float32.
     """
 
-    def __init__(self, tensors: TensorReader, opsets: Mapping[str, int], *, nodes_before: int = 0) -> None:
+    def __init__(
+        self, tensors: TensorReader, opsets: Mapping[str, int], *, nodes_before: int = 0, double_scores: bool = False
+    ) -> None:
         self.node_count = nodes_before
         self._tensors = tensors
-        self._opsets = opsets
+        self._opsets = dict(opsets)
+        self._double_scores = double_scores
         self._in_function = False
         self._value_names = Names()
         self._node_names = Names()
@@ -79,7 +86,7 @@ class GraphReader:
         self._node_names.reserve(node.name for node in nodes)
         if outer is None:  # The main graph keeps its names, and a subgraph yields.
             self._value_names.reserve(name for node in nodes for name in node.output)
-        graph = ir.Graph([], [], nodes=[], name=text(proto.name), opset_imports=dict(self._opsets))
+        graph = ir.Graph([], [], nodes=[], name=text(proto.name))
         self._read_sources(proto, graph, scope)
         declared = {each.name: each for each in (*proto.value_info, *proto.output)}
         for index in _sorted(nodes):
@@ -90,6 +97,7 @@ class GraphReader:
                 raise error.within(f"node {name!r} ({_printable(node.op_type)})") from None
         for info in proto.output:
             graph.outputs.append(self._read_output(info, graph, scope))
+        graph.opset_imports.update(self._opsets)
         return graph
 
     def _read_sources(self, proto: onnx.GraphProto, graph: ir.Graph, scope: Scope) -> None:
@@ -100,15 +108,22 @@ class GraphReader:
         dense = ((each.name, self._tensors.read(each, each.name)) for each in proto.initializer)
         sparse = ((e.values.name, self._tensors.read_sparse(e, e.values.name)) for e in proto.sparse_initializer)
         for name, tensor in (*dense, *sparse):
-            listed = scope.maps[0].get(name)
-            if listed is None or listed.const_value is not None:
-                graph.initializers.add(self._define(name, constant(tensor), scope))
-            elif len(scope.maps) == 1:  # The loader decides whether this is a weight or an input with a default.
-                listed.const_value = tensor
-            else:
-                graph.inputs.remove(listed)
-                scope[name] = constant(tensor, listed.name)
-                graph.initializers.add(scope[name])
+            if name:  # Nothing can read one without a name.
+                self._define_constant(name, tensor, graph, scope)
+
+    def _define_constant(self, name: str, tensor: ir.TensorProtocol, graph: ir.Graph, scope: Scope) -> None:
+        earlier = scope.maps[0].get(name)
+        if earlier is None or earlier.producer() is not None:
+            graph.initializers.add(self._define(name, constant(tensor), scope))
+        elif earlier.const_value is not None:
+            if not are_copies(earlier.const_value, tensor):
+                raise FoxfireError(Status.INVALID_MODEL, f"the value {name!r} is defined twice, with different data")
+        elif len(scope.maps) == 1:  # The loader decides whether this is a weight or an input with a default.
+            earlier.const_value = tensor
+        else:
+            graph.inputs.remove(earlier)
+            scope[name] = constant(tensor, earlier.name)
+            graph.initializers.add(scope[name])
 
     def _define(self, name: str, value: ir.Value, scope: Scope) -> ir.Value:
         if not text(name):
@@ -145,7 +160,7 @@ class GraphReader:
         is_constant = (domain, op_type) == ("", "Constant") and len(output_names) == 1
         attributes = self._read_attributes(proto, scope, output_names[0] if is_constant else None)
         if is_constant and not any(each.is_ref() for each in attributes):
-            graph.initializers.add(self._define(output_names[0], constant(constant_of(attributes)), scope))
+            self._define_constant(output_names[0], constant_of(attributes), graph, scope)
             return
         inputs = [_look_up(each, scope) if each else None for each in proto.input]
         schema = find_schema(domain, op_type, opset)
@@ -164,11 +179,27 @@ class GraphReader:
                 if value.type is None and output_name in declared:
                     value.type, _ = _declared(declared[output_name])
         graph.append(node)
+        if self._double_scores and domain == "ai.onnx.ml" and any(each and each.type == _DOUBLE for each in inputs):
+            for output_name, value in zip(output_names, outputs, strict=True):
+                stated = _declared(declared[output_name])[0] if output_name in declared else None
+                if output_name and value.type == _FLOAT and stated != _FLOAT:
+                    scope[output_name] = self._cast_to_double(value, graph)
+
+    def _cast_to_double(self, value: ir.Value, graph: ir.Graph) -> ir.Value:
+        """A float64 copy, which takes over the value's name."""
+        wide = ir.Value(name=value.name, type=_DOUBLE)
+        value.name = self._value_names.fresh(f"{value.name}_float32")
+        to = ir.AttrInt64("to", ir.DataType.DOUBLE) if self._opset("") >= 6 else ir.AttrString("to", "DOUBLE")
+        graph.append(ir.Node("", "Cast", [value], [to], outputs=[wide], name=self._node_names.fresh("Cast")))
+        return wide
 
     def _opset(self, domain: str) -> int:
-        opset = self._opsets.get(domain)
-        if opset is None:
-            raise FoxfireError(Status.INVALID_MODEL, f"the model imports no opset of domain {domain or 'ai.onnx'!r}")
+        if domain not in self._opsets:
+            if not self._opsets or domain not in _IMPLIED_OPSETS:
+                message = f"the model imports no opset of domain {domain or 'ai.onnx'!r}"
+                raise FoxfireError(Status.INVALID_MODEL, message)
+            self._opsets[domain] = _IMPLIED_OPSETS[domain]
+        opset = self._opsets[domain]
         newest = _NEWEST_OPSETS.get(domain, 2**31 - 1)
         if not 1 <= opset <= newest:
             message = f"opset {opset} of domain {domain or 'ai.onnx'!r} is not supported; they go from 1 to {newest}"

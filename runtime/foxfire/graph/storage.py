@@ -17,6 +17,8 @@ from foxfire.errors import FoxfireError, Status
 
 # A model may have a file for each tensor. Those after the first few are opened only while they are read.
 _FILES_KEPT_OPEN = 16
+_MAX_LINKS = 40  # Linux's own.
+_HUB_STORE_MARKER = ".huggingface-shared-blobs"
 
 
 class Buffer:
@@ -99,12 +101,16 @@ def check_location(location: str) -> None:
 
 
 class Folder:
-    """The files that a model on disk may name."""
+    """The files that a model on disk may name: those under its folder, or under one that its own file links to.
+
+    Folders are compared by identity and never by a resolved path, because a link into another container's
+    /proc/PID/root leads somewhere else than its text says.
+    """
 
     def __init__(self, model_path: Path) -> None:
         self._base = model_path.absolute().parent
         # A Hugging Face cache links each file of a snapshot into one folder of blobs.
-        self._roots = (self._base.resolve(), model_path.resolve().parent)
+        self._roots = {_folder_id(hop.parent) for hop in _hops(model_path.absolute())} - {None}
         self._files: dict[str, File] = {}
 
     def has(self, location: str) -> bool:
@@ -113,9 +119,44 @@ class Folder:
     def open(self, location: str) -> File:
         if location not in self._files:
             check_location(location)
-            path = Path(os.path.realpath(self._base / location))
-            if not any(path.is_relative_to(root) for root in self._roots):
+            if not self.has(location):
+                raise FoxfireError(Status.INVALID_MODEL, f"cannot read {str(self._base / location)!r}: no such file")
+            hops = _hops(self._base / location)
+            if self._roots.isdisjoint(_lineage(hops[-1].parent)) and not self._is_shared_blob(hops):
                 message = f"external data location {location!r} is a link that leaves the model's folder"
                 raise FoxfireError(Status.INVALID_MODEL, message)
-            self._files[location] = File(path, keep_open=len(self._files) < _FILES_KEPT_OPEN)
+            self._files[location] = File(hops[-1], keep_open=len(self._files) < _FILES_KEPT_OPEN)
         return self._files[location]
+
+    def _is_shared_blob(self, hops: list[Path]) -> bool:
+        """Whether the last link leads from the model's CACHE/REPOSITORY/blobs to the store CACHE/blobs/XX."""
+        if len(hops) < 2 or _folder_id(hops[-2].parent) not in self._roots:
+            return False
+        store = hops[-2].parent / "../../blobs"
+        return os.path.isfile(store / _HUB_STORE_MARKER) and _folder_id(store) == _folder_id(hops[-1].parent / "..")
+
+
+def _hops(path: Path) -> list[Path]:
+    """A path, and each one that it links to in turn. The last is no link."""
+    hops = [path]
+    while os.path.islink(hops[-1]):
+        if len(hops) > _MAX_LINKS:
+            raise FoxfireError(Status.INVALID_MODEL, f"cannot read {str(path)!r}: its links go round in a circle")
+        hops.append(hops[-1].parent / hops[-1].readlink())
+    return hops
+
+
+def _folder_id(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = folder.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _lineage(folder: Path) -> Iterator[tuple[int, int]]:
+    """The identities of a folder and of those above it."""
+    below = None
+    while (identity := _folder_id(folder)) is not None and identity != below:
+        yield identity
+        folder, below = folder / "..", identity

@@ -62,6 +62,17 @@ def is_large(shape: Sequence[int]) -> bool:
     return math.prod(shape) > SMALL_TENSOR_ELEMENTS
 
 
+def are_copies(a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
+    """Whether two tensors are the same, as far as can be told: an absent weight has only a type and a shape."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    if isinstance(a, AbsentTensor) or isinstance(b, AbsentTensor):
+        return True
+    if a.dtype == ir.DataType.STRING:
+        return np.array_equal(a.numpy(), b.numpy())
+    return np.array_equal(a.numpy().ravel().view(np.uint8), b.numpy().ravel().view(np.uint8))
+
+
 def text(field: str | bytes) -> str:
     """A protobuf string, which arrives as bytes if it is not valid."""
     try:

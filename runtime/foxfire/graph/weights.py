@@ -7,7 +7,7 @@ from onnx import numpy_helper
 from foxfire.graph.loader import Source, open_model
 from foxfire.graph.names import Names
 from foxfire.graph.stored import stored_tensors
-from foxfire.graph.tensors import ABSENT_PREFIX, is_large, text
+from foxfire.graph.tensors import ABSENT_PREFIX, are_copies, is_large, text
 
 
 def without_weights(source: Source) -> bytes:
@@ -35,7 +35,9 @@ def _split(source: Source, *, weights: bool) -> tuple[bytes, dict[str, ir.Tensor
         if not leaves:
             stored.CopyFrom(numpy_helper.from_array(tensor.numpy(), stored.name))
             continue
-        found[key := keys.fresh(text(name))] = tensor
+        # The loader keeps one copy of a weight that is stored twice, so both must go by one key.
+        key = name if name in found and are_copies(found[name], tensor) else keys.fresh(text(name))
+        found[key] = tensor
         stub = onnx.TensorProto(name=stored.name, data_type=stored.data_type, dims=stored.dims)
         stub.data_location = onnx.TensorProto.EXTERNAL
         stub.external_data.add(key="location", value=ABSENT_PREFIX + key)

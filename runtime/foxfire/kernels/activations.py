@@ -10,6 +10,7 @@ from foxfire.kernels.common import check_choice, in_float32, mismatch, normalize
 from foxfire.kernels.elementwise import clip
 from foxfire.kernels.registry import kernel
 from foxfire.kernels.special import erf
+from foxfire.kernels.sums import sum_along
 
 
 @kernel("Relu", since=6)
@@ -126,7 +127,7 @@ def _below_maximum(x: Array, axis: int) -> Array:
 def softmax(x: Array, *, axis: int = -1) -> Array:
     weights = _below_maximum(x, axis)
     np.exp(weights, out=weights)
-    weights /= weights.sum(axis, keepdims=True)
+    weights /= sum_along(weights, axis)
     return weights
 
 
@@ -136,8 +137,8 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_maximum(x, axis)
     # The maximum's own term is 1. Added to the others, it would round away a sum that is tiny.
     peaks = shifted == 0
-    others = (np.exp(shifted) - peaks).sum(axis, keepdims=True)
-    return shifted - np.log1p(others + (peaks.sum(axis, x.dtype, keepdims=True) - 1))
+    others = sum_along(np.exp(shifted) - peaks, axis)
+    return shifted - np.log1p(others + (peaks.sum(axis, keepdims=True) - 1).astype(x.dtype))
 
 
 @kernel("Hardmax", since=13)

@@ -9,6 +9,7 @@ from foxfire.kernels.checks import check_broadcasts_to, check_range, check_rank,
 from foxfire.kernels.common import check_choice, in_float32, invalid_value, mismatch, widen
 from foxfire.kernels.linalg import matmul
 from foxfire.kernels.registry import kernel
+from foxfire.kernels.sums import sum_along
 
 
 def split_heads(name: str, x: Array, heads: int | None) -> Array:
@@ -77,11 +78,11 @@ def hide(scores: Array, visible: Array) -> Array:
 
 def attention_weights(scores: Array) -> Array:
     """Softmax along the keys. A query that sees none gets weights of zero."""
-    scores = scores if scores.dtype == np.float16 else widen(scores)  # NumPy sums only float16 in a wider type.
+    scores = scores if scores.dtype == np.float16 else widen(scores)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = scores - np.where(np.isneginf(peak), 0, peak)
     np.exp(weights, out=weights)
-    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
+    weights /= np.maximum(sum_along(weights, -1), 1)
     return weights
 
 

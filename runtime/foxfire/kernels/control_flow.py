@@ -73,7 +73,7 @@ def _tensor(row: Value) -> Array:
 
 
 def _no_rows(declared: ValueType) -> Array:
-    """With no iteration only the declaration tells the type. A dimension that it leaves open becomes 0."""
+    """With no iteration only the body's declaration tells the type. A dimension that it leaves open becomes 0."""
     dims = [dim if isinstance(dim, int) else 0 for dim in declared.shape or ()]
     return np.empty((0, *dims), numpy_type(declared.code or 1))
 
@@ -92,12 +92,12 @@ def branch(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[V
 
 @kernel("Loop")
 def loop(trips: Array | None = None, condition: Array | None = None, *initial: Value, body: Body) -> tuple[Value, ...]:
-    """Without a condition among the inputs, the one that the body computes is ignored."""
+    """The body's condition counts even without one among the inputs: that is how exporters write a `break`."""
     carried, count = list(initial), len(initial)
     _check_body(body, 2 + count, 1 + count)
     stacks = _Stacks(body.output_types[1 + count :])
     # Exporters declare the iteration number and the condition with rank 0 or rank 1.
-    number_rank, condition_rank = (len(each.shape or ()) for each in body.input_types[:2])
+    number_rank, condition_rank = (min(len(each.shape or ()), 1) for each in body.input_types[:2])
     going = condition is None or bool(scalar(condition, "the condition"))
     for number in itertools.count() if trips is None else range(scalar(trips, "the trip count")):
         if not going:
@@ -107,7 +107,7 @@ def loop(trips: Array | None = None, condition: Array | None = None, *initial: V
         )
         carried = results[:count]
         stacks.append(results[count:])
-        going = condition is None or scalar(again, "the body's condition")
+        going = scalar(again, "the body's condition")
     return *carried, *stacks.finish()
 
 

@@ -19,6 +19,7 @@ from foxfire.kernels.common import (
     widen,
 )
 from foxfire.kernels.registry import kernel
+from foxfire.kernels.sums import combine_at
 from foxfire.limits import check_tensor_size
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -103,6 +104,8 @@ def _scatter(x: Array, coordinates: tuple[Array, ...], updates: Array, reduction
     y = x.copy()
     if reduction == "none":
         y[(*coordinates, ...)] = updates  # type: ignore[index]
+    elif reduction in ("add", "mul"):
+        combine_at(_REDUCTIONS[reduction], y, coordinates, updates)
     else:
         _REDUCTIONS[reduction].at(y, coordinates, updates)
     return y

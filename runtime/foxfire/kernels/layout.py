@@ -42,11 +42,19 @@ def size_of(x: Array) -> Array:
 @kernel("Reshape", since=5)
 def reshape(x: Array, shape: Array | Sequence[int], *, allowzero: int = 0) -> Array:
     asked = ints(shape)
-    if asked.count(-1) > 1 or min(asked, default=0) < -1 or (not allowzero and 0 in asked[x.ndim :]):
+    copies_too_far = not allowzero and 0 in asked[x.ndim :]
+    if asked.count(-1) > 1 or min(asked, default=0) < -1 or (copies_too_far and x.size):
         raise FoxfireError(Status.INVALID_SHAPE, f"{asked} is not a valid shape for a tensor of rank {x.ndim}")
-    dims = [x.shape[axis] if dim == 0 and not allowzero else dim for axis, dim in enumerate(asked)]
+    dims = list(asked)
+    if not allowzero and not copies_too_far:
+        copied = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(asked)]
+        # Where copying dimensions would give elements to a tensor that has none, a zero can only mean zero.
+        dims = copied if x.size or math.prod(copied) <= 0 else dims
     if -1 in dims and (known := -math.prod(dims)):
         dims[dims.index(-1)] = x.size // known
+    elif -1 in dims and allowzero and not x.size:  # The other dimensions decide, as for a batch that is not empty.
+        size, rest = divmod(math.prod(filter(None, x.shape)), -math.prod(filter(None, dims)))
+        dims[dims.index(-1)] = -1 if rest else size
     if -1 in dims or math.prod(dims) != x.size:
         raise mismatch(f"cannot reshape {list(x.shape)} to {asked}")
     return x.reshape(dims)
@@ -87,7 +95,12 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
 @kernel("Concat")
 def concat(*inputs: Array, axis: int = 1) -> Array:
     check_tensor_size([sum(x.size for x in inputs)], inputs[0].itemsize)
-    return np.concatenate(inputs, normalize_axis(axis, inputs[0].ndim))
+    axis = normalize_axis(axis, inputs[0].ndim)
+    other_dims = {x.shape[:axis] + x.shape[axis + 1 :] for x in inputs}
+    if len(other_dims) > 1 and len({x.ndim for x in inputs}) == 1:
+        # An input without elements adds nothing, whatever its other dimensions are.
+        return np.concatenate([x for x in inputs if x.size] or inputs[:1], axis)
+    return np.concatenate(inputs, axis)
 
 
 def split_by(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:

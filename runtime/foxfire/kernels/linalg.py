@@ -9,9 +9,13 @@ from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.kernels.common import broadcast_shape, in_float32, invalid_value, mismatch
 from foxfire.kernels.registry import kernel
+from foxfire.kernels.sums import accumulator
 from foxfire.limits import LIMITS, check_tensor_size
 
 _SMALL_PRODUCT = 100**3  # OpenBLAS packs nothing for a product of up to this many terms.
+# BLAS adds in float32, so a product of more terms than this is summed in float64.
+_DEEP_PRODUCT = 1 << 14
+_DEEP_SLAB = 1 << 11
 
 
 @kernel("MatMul")
@@ -24,10 +28,22 @@ def matmul(a: Array, b: Array) -> Array:
     check_tensor_size(shape, a.itemsize)
     if a.ndim > 2 and b.ndim == 2:  # One large product is quicker than a stack of small ones.
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    if a.dtype == np.float32 and a.shape[-1] > _DEEP_PRODUCT:
+        return _deep_product(a, b).reshape(shape)
     if a.ndim == b.ndim == 2 and (depth := _slab_depth(a, b)):
         slabs = a.reshape(len(a), -1, depth).swapaxes(0, 1) @ b.reshape(-1, depth, b.shape[1])
         return np.add.reduce(slabs).reshape(shape)
     return np.matmul(_for_blas(a), _for_blas(b)).reshape(shape)
+
+
+def _deep_product(a: Array, b: Array) -> Array:
+    b = b[:, None] if b.ndim == 1 else b
+    slabs = (slice(start, start + _DEEP_SLAB) for start in range(0, a.shape[-1], _DEEP_SLAB))
+    products = (np.matmul(_for_blas(a[..., slab]), _for_blas(b[..., slab, :])) for slab in slabs)
+    total = next(products).astype(np.float64)
+    for product in products:
+        total += product
+    return total.astype(np.float32)
 
 
 def _slab_depth(a: Array, b: Array) -> int:
@@ -96,14 +112,19 @@ def grouped_matmul(x: Array, weights: Array, groups: Array, bias: Array | None =
 @in_float32
 def einsum(*inputs: Array, equation: str) -> Array:
     equation = equation.replace(" ", "")
-    check_tensor_size(_einsum_dimensions(equation, inputs), inputs[0].itemsize)
+    dtype, (dims, terms) = inputs[0].dtype, _einsum_sizes(equation, inputs)
+    check_tensor_size(dims, dtype.itemsize)
+    if len(inputs) == 1:
+        return np.einsum(equation, *inputs, dtype=accumulator(dtype, terms)).astype(dtype, copy=False)
+    if dtype == np.float32 and terms > _DEEP_SLAB:
+        inputs = tuple(x.astype(np.float64) for x in inputs)
     # Pairwise products go through BLAS. The number bounds the elements of an intermediate result.
-    strategy = ("greedy", LIMITS.max_tensor_bytes // inputs[0].itemsize) if len(inputs) > 1 else False
-    return np.einsum(equation, *inputs, optimize=strategy).astype(inputs[0].dtype, copy=False)
+    strategy = ("greedy", LIMITS.max_tensor_bytes // inputs[0].itemsize)
+    return np.einsum(equation, *inputs, optimize=strategy).astype(dtype, copy=False)
 
 
-def _einsum_dimensions(equation: str, inputs: tuple[Array, ...]) -> list[int]:
-    """The dimensions of the result, in no particular order."""
+def _einsum_sizes(equation: str, inputs: tuple[Array, ...]) -> tuple[list[int], int]:
+    """The dimensions of the result, in no particular order, and how many terms each of its elements sums."""
     left, arrow, right = equation.partition("->")
     terms = left.split(",")
     if len(terms) != len(inputs) or set(left.replace(",", "") + right) - set(string.ascii_letters + "."):
@@ -118,7 +139,8 @@ def _einsum_dimensions(equation: str, inputs: tuple[Array, ...]) -> list[int]:
         for label, dim in zip(head + tail, x.shape[: len(head)] + x.shape[len(head) + spare :], strict=True):
             sizes[label] = broadcast_shape(sizes.get(label, ()), (dim,))
     kept = set(right) if arrow else {label for label in sizes if label == "." or left.count(label) == 1}
-    return [dim for label in kept for dim in sizes.get(label, ())]
+    summed = [dim for label in sizes.keys() - kept for dim in sizes[label]]
+    return [dim for label in kept for dim in sizes.get(label, ())], math.prod(summed)
 
 
 @kernel("Det", since=11)

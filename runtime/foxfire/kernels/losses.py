@@ -28,7 +28,8 @@ def negative_log_likelihood(
     losses = np.where(counted, -np.take_along_axis(x, labels[:, None], 1)[:, 0] * factors, 0)
     if reduction == "none":
         return losses
-    return np.asarray(losses.sum() / (factors.sum() if reduction == "mean" else 1))
+    divisor = factors.sum(dtype=np.float64) if reduction == "mean" else 1
+    return np.asarray(losses.sum(dtype=np.float64) / divisor, x.dtype)
 
 
 @kernel("SoftmaxCrossEntropyLoss", since=12)

@@ -19,17 +19,14 @@ from foxfire.kernels.common import (
 )
 from foxfire.kernels.pooling import average_pool, spatial_axes
 from foxfire.kernels.registry import kernel
-
-
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    return np.add.reduce(x, axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
+from foxfire.kernels.sums import mean_along, sum_along
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     """The mean, a new array of the deviations from it, and the variance."""
-    mean = _mean(x, axes)
+    mean = mean_along(x, axes)
     deviations = x - mean
-    return mean, deviations, _mean(np.square(deviations), axes)
+    return mean, deviations, mean_along(np.square(deviations), axes)
 
 
 def _per_channel(vector: Array, x: Array) -> Array:
@@ -109,7 +106,14 @@ def _trailing_axes(x: Array, axis: int) -> tuple[int, ...]:
 
 @kernel("LayerNormalization", since=17)
 def layer_normalization(
-    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    output_count: int = 3,
 ) -> tuple[Array, Array, Array]:
     mean, y, variance = _moments(widen(x), _trailing_axes(x, axis))
     inverse = 1 / np.sqrt(variance + epsilon)
@@ -117,14 +121,14 @@ def layer_normalization(
     y *= _fitting(scale, x)
     if bias is not None:
         y += _fitting(bias, x)
-    stash = numpy_type(stash_type)
+    stash = numpy_type(stash_type if stash_type and output_count > 1 else 1)  # It is only the statistics' type.
     return y.astype(x.dtype, copy=False), mean.astype(stash, copy=False), inverse.astype(stash, copy=False)
 
 
 @kernel("RMSNormalization", since=23)
 def rms_normalization(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
     x = widen(x)
-    y = x / np.sqrt(_mean(np.square(x), _trailing_axes(x, axis)) + epsilon)
+    y = x / np.sqrt(mean_along(np.square(x), _trailing_axes(x, axis)) + epsilon)
     return (y * _fitting(scale, x)).astype(scale.dtype, copy=False)
 
 
@@ -139,7 +143,7 @@ def mean_variance_normalization(x: Array, *, axes: Sequence[int] = (0, 2, 3), ep
 @in_float32
 def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
     check_choice("p", p, (1, 2))
-    norm = (np.abs(x) ** p).sum(normalize_axis(axis, x.ndim), keepdims=True) ** (1 / p)
+    norm = sum_along(np.abs(x) ** p, normalize_axis(axis, x.ndim)) ** (1 / p)
     return np.where(norm == 0, 0, x / norm)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,22 +10,62 @@ import numpy as np
 from foxfire.dtypes import Array
 from foxfire.kernels.common import along, check_indices, full, in_float32, index_on, ints, lowest, mismatch
 from foxfire.kernels.registry import kernel
+from foxfire.kernels.sums import accumulator, mean_along, sum_along
 from foxfire.kernels.windows import Axis, Ints, padded, patches, per_axis, slide
 from foxfire.limits import check_tensor_size
+
+_ELEMENTS_AT_ONCE = 1 << 20
+
+_slide = functools.partial(slide, may_overhang=True)
 
 
 def _pool(function: np.ufunc, x: Array, axes: Sequence[Axis], fill: Any) -> Array:
     """Reduce each window. A box separates into its axes, which takes a sum of steps and not a product."""
-    shape = (*x.shape[:2], *(axis.count for axis in axes))
     if not x.size:
-        return full(shape, fill, x.dtype)
-    x = padded(x, axes, fill)
+        return full((*x.shape[:2], *(axis.count for axis in axes)), fill, x.dtype)
     for position, axis in enumerate(axes, 2):
-        if axis.kernel > max(axis.count, 8):  # Few long windows: NumPy's own loop runs along them.
-            x = function.reduce(patches(x.swapaxes(position, -1), [axis]), -2).swapaxes(position, -1)
-        else:
-            x = functools.reduce(function, (x[index_on(position, axis.tap(offset))] for offset in range(axis.kernel)))
+        x = _pool_along(function, x, position, axis, fill)
     return x
+
+
+def _pool_along(function: np.ufunc, x: Array, position: int, axis: Axis, fill: Any) -> Array:
+    wide = accumulator(x.dtype, min(axis.kernel, axis.size)) if function is np.add else x.dtype
+    if axis.reach > 2 * axis.size + 8:  # Most of what the windows span is padding, which is never made.
+        lines = x.swapaxes(position, -1)
+        y = full((*lines.shape[:-1], axis.count), fill, x.dtype)
+        for windows, places, real in _places_inside(axis, x.size // axis.size):
+            y[..., windows] = function.reduce(lines[..., places], -1, wide, where=real, initial=fill)
+        return y.swapaxes(position, -1)
+    untouched = [Axis(size, 1, 1, 1, 0, 0, size) for size in x.shape[position + 1 :]]
+    x = padded(x, [axis, *untouched], fill)
+    if axis.kernel > max(axis.count, 8) or wide != x.dtype:  # Long windows: NumPy's own loop runs along them.
+        y = function.reduce(patches(x.swapaxes(position, -1), [axis]), -2, wide)
+        return y.swapaxes(position, -1).astype(x.dtype, copy=False)
+    return functools.reduce(function, (x[index_on(position, axis.tap(offset))] for offset in range(axis.kernel)))
+
+
+def _taps_within(axis: Axis, low: int, high: int) -> tuple[Array, Array]:
+    """For each window, the position of its first element in [low, high), and how many it has there."""
+    starts = np.arange(axis.count) * axis.stride - axis.before
+    # The number of a window's elements that lie before each bound.
+    below_low, below_high = (np.clip(-((starts - bound) // axis.dilation), 0, axis.kernel) for bound in (low, high))
+    return starts + below_low * axis.dilation, below_high - below_low
+
+
+def _places_inside(axis: Axis, lines: int) -> Iterator[tuple[slice, Array, Array]]:
+    """Some windows at a time: the positions [window, tap] that they meet in the input, and which of those are real.
+
+    A window that meets fewer than the others is filled up with its own first position.
+    """
+    check_tensor_size([axis.count], 8)
+    firsts, counts = _taps_within(axis, 0, axis.size)
+    firsts = np.where(counts > 0, firsts, 0)
+    offsets = np.arange(max(counts.max(), 1))
+    at_once = max(1, _ELEMENTS_AT_ONCE // (lines * len(offsets)))
+    for start in range(0, axis.count, at_once):
+        windows = slice(start, start + at_once)
+        real = offsets < counts[windows, None]
+        yield windows, firsts[windows, None] + offsets * real * axis.dilation, real
 
 
 @kernel("MaxPool")
@@ -42,7 +82,7 @@ def max_pool(
     strides: Ints = None,
     output_count: int = 1,
 ) -> Array | tuple[Array, Array]:
-    axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = _slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     y = _pool(np.maximum, x, axes, lowest(x.dtype))
     return y if output_count == 1 else (y, _first_positions(x, y, axes, storage_order))
 
@@ -51,17 +91,24 @@ def _first_positions(x: Array, maxima: Array, axes: Sequence[Axis], storage_orde
     """Where in the flattened input each window first has its maximum; -1 for a window of padding alone."""
     if not x.size:
         return full(maxima.shape, -1, np.dtype(np.int64))
-    rank, taps = len(axes), math.prod(axis.kernel for axis in axes)
-    check_tensor_size((*maxima.shape, taps), 1)
-    check_tensor_size((*maxima.shape[2:], taps), 8)
     image = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:], order="F" if storage_order else "C")
-    values, positions = patches(padded(x, axes, 0), axes), patches(padded(image, axes, -1), axes)
-    hits = (values == maxima[:, :, *[None] * rank]) | (values != values)
-    hits &= positions >= 0
-    first = hits.reshape(*x.shape[:2], taps, -1).argmax(2)
-    found = positions.reshape(taps, -1)[first, np.arange(first.shape[-1])]
-    starts = np.arange(0, x.size, image.size).reshape(*x.shape[:2], 1)
-    return np.where(found < 0, -1, starts + found).reshape(maxima.shape)
+    check_tensor_size(x.shape, 8)
+    positions = np.arange(0, x.size, image.size).reshape(*x.shape[:2], *[1] * len(axes)) + image
+    # The last axis goes first, so that of equal values the one in the earliest row wins.
+    for position, axis in reversed(list(enumerate(axes, 2))):
+        found = _maxima_on_last_axis(x.swapaxes(position, -1), positions.swapaxes(position, -1), axis)
+        x, positions = (each.swapaxes(position, -1) for each in found)
+    return positions
+
+
+def _maxima_on_last_axis(x: Array, positions: Array, axis: Axis) -> tuple[Array, Array]:
+    """Each window's first maximum, and its entry in `positions`."""
+    chosen = full((*x.shape[:-1], axis.count), 0, np.dtype(np.int64))
+    is_padding = np.empty(axis.count, bool)
+    for windows, places, real in _places_inside(axis, x.size // axis.size):
+        chosen[..., windows] = places[np.arange(len(places)), x[..., places].argmax(-1)]
+        is_padding[windows] = ~real[:, 0]
+    return np.take_along_axis(x, chosen, -1), np.where(is_padding, -1, np.take_along_axis(positions, chosen, -1))
 
 
 @kernel("AveragePool")
@@ -77,21 +124,18 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = _slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     sums = _pool(np.add, x, axes, 0)
     if not sums.size:
         return sums
-    counts = (along(_counted(axis, count_include_pad), i, len(axes)) for i, axis in enumerate(axes))
+    counts = (along(_counted(axis, count_include_pad).astype(np.float64), i, len(axes)) for i, axis in enumerate(axes))
     return sums / functools.reduce(np.multiply, counts).astype(x.dtype)
 
 
 def _counted(axis: Axis, include_pad: int) -> Array:
     """How many elements each window averages. What `ceil_mode` adds beyond the padding never counts."""
     low, high = (-axis.before, axis.size + axis.after) if include_pad else (0, axis.size)
-    starts = np.arange(axis.count) * axis.stride - axis.before
-    # The number of a window's elements that lie before each bound.
-    below_low, below_high = (np.clip(-((starts - bound) // axis.dilation), 0, axis.kernel) for bound in (low, high))
-    return below_high - below_low
+    return _taps_within(axis, low, high)[1]
 
 
 @kernel("LpPool")
@@ -107,7 +151,7 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    axes = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = _slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return _pool(np.add, np.abs(x) ** p, axes, 0) ** (1 / p)
 
 
@@ -120,7 +164,7 @@ def spatial_axes(x: Array) -> tuple[int, ...]:
 @kernel("GlobalAveragePool")
 @in_float32
 def global_average_pool(x: Array) -> Array:
-    return x.sum(spatial_axes(x), keepdims=True) / math.prod(x.shape[2:])
+    return mean_along(x, spatial_axes(x))
 
 
 @kernel("GlobalMaxPool")
@@ -132,7 +176,7 @@ def global_max_pool(x: Array) -> Array:
 @kernel("GlobalLpPool")
 @in_float32
 def global_lp_pool(x: Array, *, p: float = 2) -> Array:
-    return (np.abs(x) ** p).sum(spatial_axes(x), keepdims=True) ** (1 / p)
+    return sum_along(np.abs(x) ** p, spatial_axes(x)) ** (1 / p)
 
 
 @kernel("MaxUnpool", since=9)

@@ -18,6 +18,7 @@ from foxfire.kernels.common import (
 )
 from foxfire.kernels.elementwise import div
 from foxfire.kernels.registry import kernel
+from foxfire.kernels.sums import accumulate, accumulator, sum_along
 from foxfire.limits import check_tensor_size
 
 Axes = tuple[int, ...]
@@ -33,7 +34,8 @@ def _reduction(op_type: str, axes_input_since: int = 18) -> Callable[[Reducer], 
         def reduce(
             x: Array, axes: Array | Sequence[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
         ) -> Array:
-            chosen = () if axes is None else normalize_axes(axes, x.ndim)
+            named = () if axes is None else normalize_axes(axes, max(x.ndim, 1))
+            chosen = named if x.ndim else ()  # PyTorch lets a scalar be reduced along axis 0 or -1.
             if not chosen and not noop_with_empty_axes:
                 chosen = tuple(range(x.ndim))
             if not x.size:
@@ -56,7 +58,7 @@ def _real(x: Array) -> Array:
 
 @_reduction("ReduceSum", axes_input_since=13)
 def _sum(x: Array, axes: Axes) -> Array:
-    return np.asarray(x.sum(axes, keepdims=True))
+    return sum_along(x, axes)
 
 
 @_reduction("ReduceMean")
@@ -67,7 +69,8 @@ def _mean(x: Array, axes: Axes) -> Array:
 
 @_reduction("ReduceProd")
 def _product(x: Array, axes: Axes) -> Array:
-    return np.asarray(x.prod(axes, keepdims=True))
+    wide = accumulator(x.dtype, math.prod([x.shape[axis] for axis in axes]))
+    return np.asarray(x.prod(axes, wide, keepdims=True))
 
 
 @_reduction("ReduceMax")
@@ -124,16 +127,16 @@ kernel("ArgMin")(_arg_extreme(np.argmin))
 
 
 def _cumulative(function: np.ufunc) -> Callable[..., Array]:
-    def accumulate(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    def running_totals(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
         along = normalize_axis(scalar(axis, "axis"), x.ndim)
         order = index_on(along, slice(None, None, -1 if reverse else 1))
         x = x[order]
         if exclusive:
             x = np.roll(x, 1, along)
             x[index_on(along, slice(1))] = function.identity
-        return function.accumulate(x, along, x.dtype)[order]
+        return accumulate(function, x, along)[order]
 
-    return in_float32(accumulate)
+    return in_float32(running_totals)
 
 
 kernel("CumSum", since=11)(_cumulative(np.add))

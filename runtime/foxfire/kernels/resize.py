@@ -178,7 +178,8 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Array:
     check_choice("mode", mode, ("nearest", "linear", "cubic"))
-    check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    if mode == "nearest":
+        check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     check_choice("coordinate_transformation_mode", coordinate_transformation_mode, _TRANSFORMATIONS)
     dtype, crops = x.dtype, coordinate_transformation_mode == _CROP
     stretches = _stretches(x, roi if crops else None, scales, sizes, axes, keep_aspect_ratio_policy)

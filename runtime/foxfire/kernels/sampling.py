@@ -152,7 +152,7 @@ def roi_align(
             columns = [(index[:, None, None], weight[:, None, None]) for index, weight in columns]
             terms = list(_corners(pixels, x.shape[2:], along(images[chosen], 0, 5), [rows, columns]))
             # The standard's maximum is over the four weighted terms, and not over their sum.
-            pooled = sum(terms[1:], terms[0]).mean((2, 4)) if mode == "avg" else np.max(terms, (0, 3, 5))
+            pooled = sum(terms[1:], terms[0]).mean((2, 4), np.float64) if mode == "avg" else np.max(terms, (0, 3, 5))
             y[chosen] = np.moveaxis(pooled, -1, 1)
     return y
 

@@ -60,8 +60,13 @@ def slide(
     pads: Ints = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    *,
+    may_overhang: bool = False,
 ) -> list[Axis]:
-    """Resolve the attributes that convolutions and pools share."""
+    """Resolve the attributes that convolutions and pools share.
+
+    A window that `may_overhang` still has one position if it is too long by less than a stride, as in ONNX Runtime.
+    """
     rank, auto_pad = len(sizes), auto_pad or "NOTSET"
     check_choice("auto_pad", auto_pad, AUTO_PADS)
     if not rank or len(kernel_shape) != rank:
@@ -80,6 +85,8 @@ def slide(
             after = total - before
         room = size + before + after - span
         count = room // stride + 1
+        if may_overhang and size and -stride < room < 0:
+            count = 1
         # Rounding up adds a last, partial window, unless that would start beyond the input.
         if ceil_mode and auto_pad == "NOTSET":
             count = -(-room // stride) + 1

@@ -8,6 +8,7 @@ from foxfire.passes import folding, fusing, inlining, labels, recomposing, resha
 from foxfire.passes.driver import Rewriter, remove_dead_code
 from foxfire.passes.gradients import expand_gradients
 from foxfire.passes.narrow import narrow
+from foxfire.passes.scan_outputs import declare_scan_outputs
 
 __all__ = ["optimize"]
 
@@ -49,6 +50,7 @@ def optimize(function: Function, keep: Collection[str] = ()) -> Function:
     simplifying.merge_twins(rewriter)
     narrow(result)
     remove_dead_code(result.graph)
+    declare_scan_outputs(result)
     return result
 
 

@@ -148,7 +148,8 @@ class _Analysis:
     def _loop(self, site: Site) -> None:
         carried = [site.info(index) for index in range(2, len(site.inputs))]
         # The condition may be a scalar or have one element, and may change between the two.
-        counters = [Info(ir.DataType.INT64, ()), Info(ir.DataType.BOOL)]
+        is_vector = bool(site.attribute("body").inputs[0].shape)  # The kernel counts in the rank that is declared.
+        counters = [Info(ir.DataType.INT64, (1,) if is_vector else ()), Info(ir.DataType.BOOL)]
         trips = site.scalar(0) if site.has(0) else 1
         runs = isinstance(trips, int) and trips > 0 and (not site.has(1) or site.scalar(1) == 1)
         for result in self._iterate(site, counters, carried, [], skipped=1):

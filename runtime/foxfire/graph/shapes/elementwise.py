@@ -185,6 +185,8 @@ def quantize(site: Site) -> None:
         site.equal_shapes(scale, blocks, "the scale's and the blocks' shapes")
     elif product(scale) != 1:
         # A scale whose length is not known may yet turn out to be one for all.
+        if not isinstance(product(scale), int) and not -len(shape) <= site.attribute("axis", 1) < len(shape):
+            raise UnknownError
         require = site.equal if isinstance(product(scale), int) else site.assume_equal
         require(site.shape(1, 1)[0], shape[site.axis(len(shape), 1)], "the scale's and the axis's sizes")
     if site.has(2):
@@ -201,3 +203,14 @@ def quantize(site: Site) -> None:
 def dynamic_quantize(site: Site) -> None:
     for shape in (site.info(0).shape, (), ()):
         site.output(shape)
+
+
+@rule("Affine Scale ScaledTanh ParametricSoftplus MemcpyFromHost MemcpyToHost")
+def unary_without_schema(site: Site) -> None:
+    site.output(site.shape(0), dtype=site.info(0).dtype)
+
+
+@rule("ImageScaler")
+def image_scaler(site: Site) -> None:
+    site.expect(0, None, len(site.attribute("bias", ())) or None, None, None)
+    unary_without_schema(site)

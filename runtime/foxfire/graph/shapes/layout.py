@@ -50,19 +50,33 @@ def reshape(site: Site) -> None:
         site.refuse(message, *shape, *given)
     if -1 in target:
         others = [dim for dim in target if dim != -1]
+        if product(others) == product(shape) == 0:
+            raise UnknownError
         site.assume_nonnegative(product(others) - 1, message, *shape, *given)
         total, divisor = _cancelled(site, shape, others, message, given)
         site.require_zero(total % divisor, message, *shape, *given)
         target[target.index(-1)] = total // divisor
+    elif 0 in given and lower_bound(product(shape)) < 1:  # For an empty tensor, the zero may not be a copy.
+        _assume_zero(site, product(shape) - product(target), message, *shape, *given)
     else:
         site.require_zero(product(shape) - product(target), message, *shape, *given)
     site.output(target, site.info(0).contents if product(shape) == product(target) else None)
 
 
+def _assume_zero(site: Site, dim: Dim, message: str, *dims: Dim) -> None:
+    """An assumption that can never hold would only give the later nodes wrong shapes."""
+    if isinstance(dim, int) and dim:
+        raise UnknownError
+    site.require_zero(dim, message, *dims, status=Status.UNSUPPORTED_SHAPE)
+
+
 def _reshape_entry(site: Site, entry: Dim, axis: int, shape: Shape) -> Dim:
     copies = not site.attribute("allowzero")
     if not isinstance(entry, Expr):
-        if entry < -1 or (entry == 0 and copies and axis >= len(shape)):
+        copies_too_far = entry == 0 and copies and axis >= len(shape)
+        if copies_too_far and lower_bound(product(shape)) < 1:
+            raise UnknownError
+        if entry < -1 or copies_too_far:
             site.refuse(f"entry {axis} of the new shape cannot be {entry}")
         return shape[axis] if entry == 0 and copies else entry
     if entry not in shape:
@@ -200,10 +214,17 @@ def concat(site: Site) -> None:
     shapes = [site.shape(index) for index in range(len(site.inputs))]
     axis = site.axis(len(shapes[0]), 1)
     rest = shapes[0][:axis] + shapes[0][axis + 1 :]
+    all_have_elements = all(lower_bound(product(shape)) > 0 for shape in shapes)  # An empty input need not fit.
     for shape in shapes[1:]:
         if len(shape) != len(shapes[0]):
             site.refuse(f"the inputs' ranks differ: {len(shapes[0])} and {len(shape)}")
-        rest = site.equal_shapes(rest, shape[:axis] + shape[axis + 1 :], "the inputs' other dimensions")
+        own, what = shape[:axis] + shape[axis + 1 :], "the inputs' other dimensions"
+        if all_have_elements:
+            rest = site.equal_shapes(rest, own, what)
+            continue
+        for a, b in zip(rest, own, strict=True):
+            _assume_zero(site, a - b, what + " differ: {} and {}", a, b)
+        rest = tuple(a if a == b else site.note_equal(a, b) for a, b in zip(rest, own, strict=True))
     joined = (*rest[:axis], sum(shape[axis] for shape in shapes), *rest[axis:])
     if site.guards or site.is_dynamic(*range(len(shapes))) or not is_small(joined):
         return site.output(joined)

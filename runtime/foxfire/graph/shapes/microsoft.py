@@ -266,3 +266,22 @@ def distances(site: Site) -> None:
 @rule("MurmurHash3", _DOMAIN)
 def murmur_hash(site: Site) -> None:
     site.output(site.shape(0), dtype=ir.DataType.UINT32 if site.attribute("positive", 1) else ir.DataType.INT32)
+
+
+@rule("Inverse", _DOMAIN)
+def inverse(site: Site) -> None:
+    *batch, rows, columns = site.shape(0, min_rank=2)
+    size = site.equal(rows, columns, "the rows and columns")
+    _like(site, 0, (*batch, size, size))
+
+
+@rule("CropAndResize", _DOMAIN)
+def crop_and_resize(site: Site) -> None:
+    (boxes,) = site.shape(2, 1)
+    site.expect(1, boxes, 4)
+    site.expect(3, 2)
+    size = (None, None) if site.is_dynamic(3) else site.contents(3)
+    for dim in size:
+        if dim is not None:
+            site.require_nonnegative(dim - 1, "crop_size must be positive, got {}", dim)
+    site.output((boxes, site.shape(0, 4)[1], *size), dtype=site.info(0).dtype)

@@ -99,8 +99,10 @@ def reduction(site: Site) -> None:
     if site.is_dynamic(1):
         (count,) = static(site.shape(1))
         if count:
-            return site.output_of_rank(len(shape) - (0 if site.attribute("keepdims", 1) else count))
+            return site.output_of_rank(max(len(shape) - (0 if site.attribute("keepdims", 1) else count), 0))
     given = () if site.is_dynamic(1) else site.listed("axes", 1)
+    if not shape and given in ((0,), (-1,)):
+        given = ()
     axes = site.axes(given or (() if site.attribute("noop_with_empty_axes") else range(len(shape))), len(shape))
     dtype, _, contents = site.info(0)
     fold = _FOLDS.get(site.node.op_type) if len(axes) == len(shape) else None
@@ -185,7 +187,8 @@ def local_response_norm(site: Site) -> None:
 
 @rule("MeanVarianceNormalization")
 def mean_variance_norm(site: Site) -> None:
-    site.parameters["axes"] = tuple(sorted(site.axes(site.attribute("axes", (0, 2, 3)), len(site.shape(0)))))
+    default = (0, 1, 2, 3) if site.attribute("across_channels") else (0, 2, 3)
+    site.parameters["axes"] = tuple(sorted(site.axes(site.attribute("axes", default), len(site.shape(0)))))
     site.output(site.shape(0))
 
 

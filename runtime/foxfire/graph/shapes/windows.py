@@ -222,3 +222,12 @@ def col2im(site: Site) -> None:
     block = static(site.contents(2))
     site.equal(blocks, product(slide(site, image, block)), "the numbers of blocks given and needed")
     site.output([batch, site.divide(columns, math.prod(block), "the columns"), *image])
+
+
+@rule("Crop")
+def crop(site: Site) -> None:
+    (batch, channels, height, width), (left, top, right, bottom) = site.shape(0, 4), site.attribute("border")
+    rows, columns = map(site.size, site.attribute("scale") or (height - top - bottom, width - left - right))
+    for spare in (left, top, right, bottom, height - top - rows, width - left - columns):
+        site.require_nonnegative(spare, "the border does not fit an image of {} by {}", height, width)
+    site.output((batch, channels, rows, columns), dtype=site.info(0).dtype)

@@ -22,6 +22,7 @@ from foxfire.kernels.glow.quantized import requantize, valid_scale
 from foxfire.kernels.glow.segments import last_of_each, sum_segments
 from foxfire.kernels.linalg import matmul
 from foxfire.kernels.ragged import joined_ranges
+from foxfire.kernels.sums import combine_at, sum_along
 from foxfire.kernels.windows import per_axis
 from foxfire.limits import check_tensor_size
 
@@ -57,7 +58,7 @@ def dot_product(a: Array, b: Array) -> Array:
     check_rank("the first input", a, 1, 2)
     check_shape("the second input", b, *a.shape)
     check_type("the second input", b, a.dtype)
-    return a * b if a.ndim == 1 else (a * b).sum(1, a.dtype)
+    return a * b if a.ndim == 1 else sum_along(a * b, 1)[:, 0].astype(a.dtype)
 
 
 @foxfire_kernel("BatchBoxCox")
@@ -138,7 +139,7 @@ def scatter_data(x: Array, indices: Array, slices: Array, *, cumulative: int = 0
     cells = np.ravel_multi_index([check_range("index", *each) for each in zip(columns, outer, strict=True)], outer)
     y = x.copy().reshape(math.prod(outer), *inner)
     if cumulative:
-        np.add.at(y, cells, slices)
+        combine_at(np.add, y, (cells,), slices)
     else:
         last = last_of_each(cells)
         y[cells[last]] = slices[last]

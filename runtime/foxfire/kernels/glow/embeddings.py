@@ -14,6 +14,7 @@ from foxfire.kernels.glow.quantized import dequantize, to_codes
 from foxfire.kernels.glow.segments import checked_lengths, rows_of, sum_segments
 from foxfire.kernels.glow.tables import table_kind, unfuse_table
 from foxfire.kernels.linalg import matmul
+from foxfire.kernels.ragged import run_numbers
 from foxfire.limits import check_tensor_size
 
 
@@ -70,7 +71,9 @@ def _sum_decoded(
     if bags.weights is not None:
         terms *= along(widen(bags.weights), 0, terms.ndim)
     if use_fp16_accumulation and dtype in HALF_TYPES:
-        terms = terms.astype(dtype)
+        y = full((len(bags.lengths), *terms.shape[1:]), 0, dtype)
+        np.add.at(y, run_numbers(bags.lengths), terms.astype(dtype))
+        return y
     return sum_segments(terms, bags.lengths).astype(dtype, copy=False)
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.kernels.checks import check_range, check_rank, check_shape, check_type
-from foxfire.kernels.common import HALF_TYPES, along, full, invalid_value, mismatch, zero_of
+from foxfire.kernels.common import HALF_TYPES, full, invalid_value, mismatch, widen, zero_of
 from foxfire.kernels.glow import FLOATS, INTEGERS, foxfire_kernel
 from foxfire.kernels.ragged import joined_ranges, run_numbers, run_starts
+from foxfire.kernels.sums import SHORT_SUM, combine_at
 from foxfire.limits import check_tensor_size
 
 _INT32_STOP = 2**31
@@ -33,15 +34,18 @@ def checked_lengths(lengths: Array, total: int | None = None) -> Array:
 
 
 def sum_segments(x: Array, lengths: Array, rows: Array | None = None, weights: Array | None = None) -> Array:
-    """Sum consecutive segments of x[rows] * weights, term by term in x's type. The arguments are trusted."""
-    rows, shape = np.arange(len(x)) if rows is None else rows, (len(lengths), *x.shape[1:])
-    if x.dtype in HALF_TYPES:
-        y = full(shape, 0, x.dtype)
-        check_tensor_size((len(rows), *x.shape[1:]), x.itemsize)
-        np.add.at(y, run_numbers(lengths), x[rows] if weights is None else x[rows] * along(weights, 0, x.ndim))
-        return y
+    """Sum consecutive segments of x[rows] * weights, and round once to x's type. The arguments are trusted."""
     from scipy.sparse import csr_array
 
+    rows, shape = np.arange(len(x)) if rows is None else rows, (len(lengths), *x.shape[1:])
+    if x.dtype in HALF_TYPES:
+        check_tensor_size((len(rows), *x.shape[1:]), 4)
+        return sum_segments(widen(x[rows]), lengths, None, widen(weights)).astype(x.dtype)
+    if x.dtype == np.float32 and lengths.max(initial=0) > SHORT_SUM:
+        # Long segments are summed in short pieces, and the pieces in float64.
+        counts = -(-lengths // SHORT_SUM)
+        pieces = np.minimum(np.repeat(lengths, counts) - joined_ranges(0, counts) * SHORT_SUM, SHORT_SUM)
+        return sum_segments(sum_segments(x, pieces, rows, weights).astype(np.float64), counts).astype(x.dtype)
     check_tensor_size(shape, x.itemsize)
     weights = np.ones(len(rows), x.dtype) if weights is None else weights
     bags = csr_array((weights, rows, np.append(0, np.cumsum(lengths))), (len(lengths), len(x)))
@@ -105,7 +109,7 @@ def sparse_to_dense(indices: Array, values: Array, like: Array) -> Array:
     indices = indices[:, 0] if indices.shape[1:] == (1,) else indices
     check_shape("Indices", indices, rows_of("Values", values))
     y = full((rows_of("DataToInferDim", like), *values.shape[1:]), 0, values.dtype)
-    np.add.at(y, check_range("index", indices, len(y)), values)
+    combine_at(np.add, y, (check_range("index", indices, len(y)),), values)
     return y
 
 

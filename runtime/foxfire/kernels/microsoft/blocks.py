@@ -6,7 +6,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.kernels.checks import check_positive, check_range, check_shape, check_type
-from foxfire.kernels.common import check_choice, check_indices, full, in_float32, mismatch, normalize_axis
+from foxfire.kernels.common import check_choice, full, in_float32, index_on, mismatch, normalize_axis
 from foxfire.kernels.linalg import matmul
 from foxfire.kernels.microsoft import microsoft_kernel
 from foxfire.limits import check_tensor_size
@@ -132,12 +132,14 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Array:
+    """Unlike Gather, it gives zeros for an index that is out of range."""
     check_choice("bits", bits, (2, 4, 8))
     gathered, blocked = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
     is_packed, size = data.dtype == np.uint8, data.shape[gathered]
     if is_packed and gathered == data.ndim - 1:
         raise mismatch("uint8 data is packed along its last axis, which cannot be gathered")
-    check_indices(indices, size)
+    if indices.size and not size:
+        raise mismatch("the axis to gather from is empty")
     check_tensor_size((indices.size, data.size // max(size, 1)), 4 * (8 // bits if is_packed else 1))
     check_positive("block_size", block_size)
     wanted = indices.ravel() % max(size, 1)
@@ -157,4 +159,5 @@ def gather_block_quantized(
 
     codes -= (1 << bits - 1) * is_packed if zeros is None else spread(zeros)[..., : codes.shape[-1]]
     codes *= spread(scales)
+    codes[index_on(gathered, ((indices < -size) | (indices >= size)).ravel())] = 0
     return codes.reshape(*codes.shape[:gathered], *indices.shape, *codes.shape[gathered + 1 :]).astype(scales.dtype)

@@ -16,6 +16,7 @@ from foxfire.kernels.normalization import layer_normalization
 from foxfire.kernels.quantization import dequantize_linear
 from foxfire.kernels.recurrent import activation_functions
 from foxfire.kernels.registry import kernel
+from foxfire.kernels.sums import mean_along
 from foxfire.limits import check_tensor_size
 
 
@@ -123,7 +124,7 @@ def simplified_layer_normalization(
 ) -> tuple[Array, Array]:
     check_broadcasts_to("the scale", scale, x.shape)
     x, axes = widen(x), tuple(range(normalize_axis(axis, x.ndim), x.ndim))
-    inverse = 1 / np.sqrt(np.square(x).mean(axes, keepdims=True) + epsilon)
+    inverse = 1 / np.sqrt(mean_along(np.square(x), axes) + epsilon)
     return (x * inverse * scale).astype(scale.dtype, copy=False), inverse
 
 
