@@ -37,7 +37,7 @@ IGNORED_IN_TEXT = {
     "none": ('name: "m" max_batch_size: 8 input [{ name: "x", dims: [4] }] dynamic_batching {}', ""),
     "in a oneof": ("version_policy { specfic { versions: [1] } }", "version_policy.specfic"),
     "three deep": ("version_policy: { latest: { versions: 2 } }", "version_policy.latest.versions"),
-    "later in a list": ('output [{ name: "y" reshape {} dims: 1 }, { name: "z" label_file: "a" }]', "output.label_file"),
+    "later in a list": ('output [{ name: "y" reshape {} dims: 1 }, { name: "z" labels: "a" }]', "output.labels"),
     "angle brackets": ("dynamic_batching < default_queue_policy < size: 1 > delay: 2 >", (
         "dynamic_batching.default_queue_policy.size dynamic_batching.delay"
     )),

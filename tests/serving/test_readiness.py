@@ -1,10 +1,12 @@
 """When a server is live and ready, and which changes on disk it follows."""
 
+import errno
 import os
 import shutil
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -70,6 +72,19 @@ STARTS = {
 def test_readiness_at_start(start, paths, options, expected):
     _, obstacle = start(*paths, **options)
     assert obstacle() == expected
+
+
+def test_a_folder_that_may_not_be_entered_is_a_failed_model(start, tmp_path, monkeypatch):
+    def stat(path, **options):  # Permissions would not stop a test that runs as root.
+        if path.parent.name in ("private", "lost+found"):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return os.stat(path, **options)
+
+    for name in ("private", "lost+found"):
+        (tmp_path / "empty" / name).mkdir()
+    monkeypatch.setattr(Path, "stat", stat)
+    repository, obstacle = start("models/good.onnx", "empty")
+    assert obstacle() == "failed to load 'private'" and "Permission denied" in repository.index()[1]["reason"]
 
 
 def test_a_failed_download_spares_the_other_models(start, monkeypatch):

@@ -61,8 +61,8 @@ def _is_model(path: Path) -> bool:
         return path.suffix.lower() == ".onnx"
     try:
         return (path / CONFIG_FILE).exists() or (path / MODEL_FILE).exists() or bool(version_folders(path))
-    except PermissionError:  # Such as lost+found at the top of a volume.
-        return False
+    except PermissionError:  # Its load will name the cause, which is better than a model that is silently absent.
+        return path.name != "lost+found"
 
 
 def version_folders(folder: Path) -> list[Path]:
