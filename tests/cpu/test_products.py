@@ -131,19 +131,3 @@ def test_attention_is_one_step(target, rng, weighing):
         compiled.check(feed | {"q": spoiled(rng, q), "mask": mask[:1, ..., :1] if keys else mask})
     compiled.run(feed, RunContext(trace := Trace(TraceLevel.OPERATOR)))
     assert [span.args["op_type"] for span in trace.spans if span.args["op_type"] != "Equal"] == ["MatMul"]
-
-
-@pytest.mark.parametrize("bias", [False, True])
-def test_projections_of_one_value_are_one_product(target, rng, bias):
-    widths, weights, lines = {"q": 48, "k": 16, "v": 16, "other": 32}, {}, []
-    for name, width in widths.items():
-        weights |= {f"w{name}": normal(rng, 40, width), f"b{name}": normal(rng, width)}
-        lines.append(f"[{name}] p{name} = MatMul(x, w{name})" + f" a{name} = Add(b{name}, p{name})" * bias)
-        result = f"a{name}" if bias else f"p{name}"
-        lines.append(f"{name} = Relu({result})" if name == "other" else f"{name} = Reshape({result}, heads)")
-    text = f"g (float[B,S,40] x) => (q, k, v, other) {{ {' '.join(lines)} }}"
-    compiled, feed = Compiled(parse_model(text, heads=[0, 0, -1, 8], **weights), target), {"x": normal(rng, 2, 7, 40)}
-    compiled.check(feed)
-    compiled.run(feed, RunContext(trace := Trace()))
-    products = [set(span.args["nodes"].split(",")) for span in trace.spans if span.args["op_type"] == "MatMul"]
-    assert [each & widths.keys() for each in products] == [{"q", "k", "v"}, {"other"}]

@@ -63,6 +63,49 @@ def test_winograd(target, rng, shape, attributes):
     (got,), (expected,) = compiled.run(feed), compiled.expected(feed)
     assert not np.isfinite(got[~np.isfinite(expected)]).any()
     np.testing.assert_array_equal(got[1], compiled.run({"in0": clean[1:]})[0][0])
+    compiled.check(feed, tolerance=3e-5)
+
+
+@pytest.mark.parametrize(("shape", "attributes"), WINOGRAD.values(), ids=WINOGRAD)
+@pytest.mark.parametrize("value", [1, 1e30, np.inf, np.nan])
+def test_winograd_lets_no_value_leave_its_windows(target, rng, shape, attributes, value):
+    rank = len(shape) - 2
+    compiled, _ = compile_window(
+        target, "Conv", shape[1], rank, [normal(rng, *shape), np.zeros(shape[0], "f")], attributes
+    )
+    background = normal(rng, 4, shape[1], *[11] * rank) * np.float32(value != 1)
+    x = background.copy()
+    for image, place in enumerate((0, 4, 5, 10)):
+        x[image, 3, *[place] * rank] = value
+    (got,), (expected,), (without,) = (
+        compiled.run({"in0": x}),
+        *(compiled.expected({"in0": a}) for a in (x, background)),
+    )
+    is_outside = expected == without
+    assert 0.5 < is_outside.mean() < 1
+    np.testing.assert_allclose(got[is_outside], without[is_outside], rtol=0, atol=3e-5 * np.abs(without).max())
+    np.testing.assert_allclose(got[~is_outside], expected[~is_outside], rtol=1e-5, atol=1e-5 if value == 1 else 1e25)
+
+
+MADE_FILTERS = {
+    "ones": lambda rng, shape: np.ones(shape),
+    "integers": lambda rng, shape: rng.integers(-1000, 1000, shape),
+    "dyadic": lambda rng, shape: rng.integers(1, 200, shape) / 1024,
+    "one tap": lambda rng, shape: np.eye(np.prod(shape[1:]))[: shape[0]].reshape(shape) * np.float32(0.3),
+}
+
+
+@pytest.mark.parametrize("make", MADE_FILTERS.values(), ids=MADE_FILTERS)
+@pytest.mark.parametrize("kernel", [(3, 3), (5,)])
+def test_sums_over_counts_are_exact(target, rng, make, kernel):
+    """The first filter is made, and the others are as if learnt."""
+    weights, rank = normal(rng, 32, 32, *kernel), len(kernel)
+    weights[:1] = make(rng, weights[:1].shape)
+    counts = rng.integers(0, 5, (1, 32, *[12] * rank)).astype(np.float32)
+    compiled, _ = compile_window(target, "Conv", 32, rank, [weights], {})
+    windows = np.lib.stride_tricks.sliding_window_view(counts[0].astype(np.float64), weights.shape[1:])[0]
+    expected = np.tensordot(windows, weights[0], rank + 1).astype(np.float32)
+    np.testing.assert_array_equal(compiled.run({"in0": counts})[0][0, 0], expected)
 
 
 @pytest.mark.parametrize(("shape", "attributes"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
@@ -111,7 +154,17 @@ POOLS = {
     "padded": {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]},
     "rounded up": {"kernel_shape": [2, 3], "strides": [3, 2], "ceil_mode": 1, "dilations": [2, 1]},
     "same": {"kernel_shape": [50], "strides": [3], "auto_pad": "SAME_UPPER"},
+    "wide": {"kernel_shape": [9, 8], "strides": [2, 3], "dilations": [1, 2], "pads": [4, 7, 5, 6]},
 }
+
+
+@pytest.mark.parametrize(("op_type", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
+def test_a_window_far_larger_than_its_input_costs_only_the_input(target, rng, op_type, reduce):
+    attributes = {"kernel_shape": [10**9] * 2, "strides": [10**9] * 2, "ceil_mode": 1}
+    compiled, _ = compile_window(target, op_type, 19, 2, [], attributes)
+    x = normal(rng, 2, 19, 7, 5)
+    (got,) = compiled.run({"in0": x})
+    np.testing.assert_allclose(got, reduce(x, (2, 3), keepdims=True), atol=1e-6, strict=True)
 
 
 @pytest.mark.parametrize("attributes", POOLS.values(), ids=POOLS)

@@ -66,21 +66,26 @@ class File:
 
     @contextmanager
     def stream(self) -> Iterator[BinaryIO]:
-        with self._lock:
-            stream = self._kept or self._open()
-            try:
-                yield stream
-                if _identity(stream) != self._identity:
-                    raise FoxfireError(Status.INVALID_MODEL, f"{self._path.name!r} changed while the model was loading")
-            finally:
-                if stream is not self._kept:
-                    stream.close()
+        with self._lock, self._opened() as stream:
+            yield stream
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        stream = self._kept or self._open()
+        try:
+            yield stream
+            if _identity(stream) != self._identity:
+                raise FoxfireError(Status.INVALID_MODEL, f"{self._path.name!r} changed while the model still needed it")
+        finally:
+            if stream is not self._kept:
+                stream.close()
 
     def read(self, offset: int, length: int) -> Array:
-        data = np.empty(length, np.uint8)
-        with self.stream() as stream:
-            stream.seek(offset)
-            stream.readinto(data)  # type: ignore[attr-defined]
+        """Takes no lock and moves no position, either of which the child of a fork would share."""
+        data, done = np.empty(length, np.uint8), 0
+        with self._opened() as stream:
+            while done < length and (count := os.preadv(stream.fileno(), [data[done:].data], offset + done)):
+                done += count
         return data
 
 

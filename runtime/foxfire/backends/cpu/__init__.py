@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from foxfire.backends import interpreter
-from foxfire.backends.cpu.lowering.driver import choose_recipes, lower
+from foxfire.backends.cpu.lowering.driver import choose_recipes, keep_assumptions, lower
 from foxfire.backends.cpu.lowering.site import RULES
 from foxfire.backends.cpu.machine.pool import shared_pool
 from foxfire.backends.cpu.machine.target import Target, host_target
@@ -15,7 +15,6 @@ from foxfire.backends.protocol import Assessment, Executable, Verdict
 from foxfire.graph.function import Function, origins
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 from foxfire.passes.decompose import decompose
-from foxfire.passes.projections import merge_projections
 from foxfire.report import Support
 
 __all__ = ["create", "native_operators"]
@@ -51,10 +50,12 @@ class CpuBackend:
         return Assessment(verdicts, weight_bytes(lowered))
 
     def compile(self, function: Function) -> Executable:
-        function = merge_projections(decompose(function))
-        lowered = lower(function, self._target, self._threads)
+        rewritten = decompose(function)
+        lowered = lower(rewritten, self._target, self._threads)
+        if rewritten is not function:
+            keep_assumptions(function, lowered)
         pool = shared_pool(self._pool, self._threads, self._cores)
-        return CompiledFunction(lowered, function, Resources(lowered, self._target, pool, self.arenas))
+        return CompiledFunction(lowered, rewritten, function, Resources(lowered, self._target, pool, self.arenas))
 
 
 def create(threads: int, options: Mapping[str, str]) -> CpuBackend:

@@ -45,6 +45,7 @@ class Factor(NamedTuple):
         block = depth_block(k.target)
         group = k.max(block // depth, 1)
         with k.loop(0, taps, group) as tap, k.loop(0, depth, block) as start, k.loop(0, count) as panel:
+            k.leave_if_cancelled()
             tap_count, span = k.min(group, taps - tap), k.min(block, self.depth - start)
             part = Slice(origin, first + panel, tap * self.depth + start, tap_count * span)
             end = part.position + part.steps

@@ -139,6 +139,7 @@ class _Row:
             keep = self.spare + k.value(self.count) * (kept_rows.index(index) * KEPT_ELEMENT_BYTES)
         total = k.variable(identity)
         with k.loop(0, self.count, _SUM_BLOCK) as block:
+            k.leave_if_cancelled()
             # With nothing to compute, one accumulator would wait on itself.
             widths = [4 * k.lanes] * (not self.code[index].inputs) + [k.lanes] + [1] * (not self.sweep.even)
             parts = {lanes: k.variable(identity.splat(lanes)) for lanes in widths}
@@ -238,5 +239,6 @@ def reduce_down(
     with k.loop(first_row, first_row + rows) as row:
         start.emit(k, row, first, count, scratch)
         with k.loop(row * depth, (row + 1) * depth) as part:
+            k.leave_if_cancelled()
             fold.emit(k, part, first, count, scratch)
         finish.emit(k, row, first, count, scratch)

@@ -1,7 +1,9 @@
 """Windows in which channels do not mix: pools, depthwise convolution, and the last step of a transposed one."""
 
+from collections.abc import Iterator, Sequence
+
 from foxfire.backends.cpu.codegen.operations import OPERATIONS
-from foxfire.backends.cpu.codegen.rows import WindowRows
+from foxfire.backends.cpu.codegen.rows import WindowAxis, WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling, columns
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.machine.builder import Builder, Val
@@ -34,3 +36,34 @@ def channelwise(
                     total.set(k.fma(value, weight, total.get()))
             k.store(scratch + channel * WORD, total.get())
         finish.emit(k, first + pixel, 0, channels, scratch)
+
+
+def _taps_inside(k: Builder, origin: Val, axes: Sequence[WindowAxis], outputs: Sequence[Val]) -> Iterator[Val]:
+    """Use in a `for`: the address of each element of a window that is inside the image."""
+    if not axes:
+        yield origin
+        return
+    axis, start = axes[0], outputs[0] * axes[0].step - axes[0].padding
+    skipped = (k.max(-start, 0) + axis.dilation - 1) // axis.dilation
+    stop = k.min(start + axis.dilation * axis.taps, axis.inputs)
+    with k.loop(start + skipped * axis.dilation, stop, axis.dilation) as position:
+        yield from _taps_inside(k, origin + position * axis.stride, axes[1:], outputs[1:])
+
+
+def wide_pool(
+    k: Builder, chunk: Val, scratch: Val, *,
+    image: Val, image_stride: Val, axes: tuple[WindowAxis, ...], combine: str, start: float, tiling: Tiling,
+    finish: Sweep,
+) -> None:  # fmt: skip
+    """Combine only the taps that meet the image, so that the work follows the input however large the window is."""
+    _, first, count, _, channels = tiling.locate(k, chunk)
+    held = "double" if combine == "add" else "float"  # A long sum of floats would drift.
+    with k.loop(first, first + count) as pixel:
+        number, *outputs = k.unravel(pixel, (0, *(axis.outputs for axis in axes)))
+        for channel, lanes in columns(k, 0, channels, finish.even):
+            k.leave_if_cancelled()
+            total = k.variable(k.constant(start, held, lanes))
+            for address in _taps_inside(k, image + number * image_stride + channel * WORD, axes, outputs):
+                total.set(OPERATIONS[combine](k.load(address, "float", lanes).to(held), total.get()))
+            k.store(scratch + channel * WORD, total.get().to("float"))
+        finish.emit(k, pixel, 0, channels, scratch)

@@ -3,6 +3,10 @@
 Along one axis, m outputs of an r-tap filter take m + r - 1 products instead of m r: patch and filter are evaluated
 at that many points, multiplied there, and interpolated back. A chunk takes a block of tiles through all three
 stages, so the transformed values stay in cache.
+
+Every output of a tile is rounded in proportion to the largest of them, and NaN or infinity reaches them all. So a tile
+that is not finite, or has a pixel far quieter than its loudest, is computed again directly. That keeps the zeros around
+a mask exact, and lets no value reach an output whose window does not cover it.
 """
 
 import functools
@@ -13,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import polynomial
 
+from foxfire.backends.cpu.codegen.product import Factor
 from foxfire.backends.cpu.codegen.rows import WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
 from foxfire.backends.cpu.codegen.tile import WORD, TileArguments, call_tile
@@ -22,6 +27,8 @@ from foxfire.dtypes import Array
 
 # Interpolation magnifies the rounding of the sums, so these are kept short. In two dimensions 64 costs 5% of the speed.
 _DEPTH_BLOCKS = {1: 64, 2: 128}
+# A pixel is quiet below this share of the loudest in its tile. Above it, its relative error is under about 1e-4.
+_QUIET = 1 / 32
 
 
 def _combination(coefficients: Sequence[float], values: Sequence[Val]) -> Val:
@@ -107,17 +114,31 @@ def _evaluate_patch(
             k.store(out + out_stride * point + offset, value)
 
 
-def _interpolate_tile(k: Builder, products: Val, out: Val, columns: Val, width: int, scheme: Scheme) -> None:
+def _interpolate_tile(
+    k: Builder, products: Val, out: Val, columns: Val, inside: Val, width: int, scheme: Scheme
+) -> None:
+    """Returns 1 if the tile must be computed directly. `inside` has a bit for each pixel that is in the image."""
+    pixels = math.prod(axis.outputs for axis in scheme)
+    levels = [k.variable(k.constant(0, "float", k.lanes)) for _ in range(pixels)]
     with k.loop(0, columns * WORD, k.lanes * WORD) as offset:
         count = math.prod(axis.size for axis in scheme)
         values = [k.load(products + point * width * WORD + offset, "float", k.lanes) for point in range(count)]
         for pixel, value in enumerate(_along_each_axis(scheme, values, Filtering.interpolate)):
             k.store(out + pixel * width * WORD + offset, value)
+            levels[pixel].set(levels[pixel].get() + k.intrinsic("fabs", value))
+    # As integers, magnitudes keep their order, and NaN is above infinity.
+    loudest = functools.reduce(k.max, (each.get().bits_as("i32") & 0x7FFFFFFF for each in levels)).fold(k.max)
+    floor = loudest.bits_as("float") * _QUIET
+    needs_direct = ~(floor < math.inf)
+    for pixel, level in enumerate(levels):
+        is_quiet = k.all(level.get() < floor)
+        needs_direct |= is_quiet & (inside & (1 << pixel)).ne(0)
+    k.leave(needs_direct.to("i32"))
 
 
 def transform_routines(scheme: Scheme, width: int) -> tuple[Routine, Routine]:
     evaluate = Routine(_evaluate_patch, ("ptr", "i64", "i64", "ptr", "i64"), (scheme,))
-    return evaluate, Routine(_interpolate_tile, ("ptr", "ptr", "i64"), (width, scheme))
+    return evaluate, Routine(_interpolate_tile, ("ptr", "ptr", "i64", "i64"), (width, scheme))
 
 
 def tile_stride(points: int, width: int) -> int:
@@ -128,28 +149,29 @@ def tile_stride(points: int, width: int) -> int:
 def winograd(
     k: Builder, chunk: Val, scratch: Val, *,
     patches: WindowRows, outputs: tuple[int, ...], image_dims: tuple[Val, ...], channels: Val, filters: Val,
-    width: int, routines: tuple[Val, ...], tiling: Tiling, finish: Sweep, offsets: tuple[Val, ...],
+    direct: Factor, width: int, routines: tuple[Val, ...], tiling: Tiling, finish: Sweep, offsets: tuple[Val, ...],
 ) -> None:  # fmt: skip
     """The rows of `tiling` are tiles of `outputs` pixels. Output channels are taken `width` at a time, and
-    `filters` are [that block][point][panel][channel][panel width]."""
+    `filters` are [that block][point][panel][channel][panel width]. `direct` has the weights as they are."""
     evaluate, interpolate, *tiles = routines
-    table, evaluated, products, pixels = (scratch + offset for offset in offsets)
+    table, evaluated_table, direct_table, evaluated, products, pixels = (scratch + offset for offset in offsets)
     _, first, count, first_column, column_count = tiling.locate(k, chunk)
     points, panel_bytes = patches.taps, k.target.panel_width * WORD
     point_stride, product_stride = count * channels * WORD + 64, tile_stride(points, width)
     patches.fill(k, table, (), first, count)
     with k.loop(0, count) as row:
         k.call(evaluate, table + row * 8, count * 8, channels, evaluated + row * channels * WORD, point_stride)
-        k.store(table + row * 8, evaluated + row * channels * WORD)
+        k.store(evaluated_table + row * 8, evaluated + row * channels * WORD)
 
     end, block = first_column + column_count, _DEPTH_BLOCKS[len(outputs)]
     with k.loop(first_column, end, width) as column:
+        k.leave_if_cancelled()
         columns = k.min(width, end - column)
         with k.loop(0, points) as point, k.loop(0, columns * WORD, panel_bytes) as part:
             panel = filters + (column * points * WORD + point * (width * WORD) + part) * channels
             with k.loop(0, channels, block) as channel:
                 arguments = TileArguments(
-                    table=table,
+                    table=evaluated_table,
                     rows=count,
                     taps=1,
                     start=point * point_stride + channel * WORD,
@@ -163,10 +185,38 @@ def winograd(
                 )
                 call_tile(k, tiles, columns - part // WORD, arguments)
         with k.loop(0, count) as row:
-            k.call(interpolate, products + row * product_stride, pixels, columns)
             image, *corner = k.unravel(first + row, (0, *(axis.outputs for axis in patches.axes)))
+            inside = _inside(k, corner, outputs, image_dims)
+            with k.when(k.call(interpolate, products + row * product_stride, pixels, columns, inside).ne(0)):
+                sizes = [axis.taps for axis in patches.axes]
+                taps = _fill_direct_table(k, direct_table, table + row * 8, count * 8, outputs, sizes)
+                rows = (direct_table, k.constant(math.prod(outputs)), taps)
+                direct.multiply(k, scratch, rows, (), (column, columns), (pixels, width * WORD))
             for flat, place in _pixels_of(k, image, corner, outputs, image_dims):
                 finish.emit(k, flat, column, columns, pixels + place * (width * WORD))
+
+
+def _inside(k: Builder, corner: Sequence[Val], outputs: Sequence[int], dims: Sequence[Val]) -> Val:
+    """A bit for each pixel of a tile, set if the pixel is inside the image."""
+    bits, line = k.constant(1), 1
+    for at, size, dim in reversed(list(zip(corner, outputs, dims, strict=True))):
+        lines = k.min(size, dim - at * size)
+        repeated = bits * sum(1 << index * line for index in range(size))
+        bits, line = repeated & ((k.constant(1) << lines * line) - 1), line * size
+    return bits
+
+
+def _fill_direct_table(
+    k: Builder, table: Val, patch: Val, patch_stride: Val, outputs: Sequence[int], sizes: Sequence[int]
+) -> int:
+    """From the addresses of a patch's pixels, the table [tap][output] of a direct product. Gives its number of taps."""
+    kernel = [size - count + 1 for size, count in zip(sizes, outputs, strict=True)]
+    taps, pixels = math.prod(kernel), math.prod(outputs)
+    steps = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    with k.loop(0, taps) as tap, k.loop(0, pixels) as pixel:
+        place = k.offset(k.unravel(tap, kernel), steps) + k.offset(k.unravel(pixel, outputs), steps)
+        k.store(table + (tap * pixels + pixel) * 8, k.load(patch + place * patch_stride, "ptr"))
+    return taps
 
 
 def _pixels_of(

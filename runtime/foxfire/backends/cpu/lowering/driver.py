@@ -33,7 +33,7 @@ from foxfire.backends.interpreter import verdict
 from foxfire.dtypes import numpy_type
 from foxfire.graph.function import Function, all_graphs, captures, origins, place, reads, subgraphs
 from foxfire.graph.shapes import analyze
-from foxfire.graph.symbolic import Expr
+from foxfire.graph.symbolic import Expr, symbols_of
 from foxfire.report import Support
 
 
@@ -58,6 +58,17 @@ def choose_recipes(function: Function, target: Target) -> "Lowering":
 
 def lower(function: Function, target: Target, threads: int) -> LoweredGraph:
     return Lowering(function.graph, _Model(function, target, threads, may_read_weights=True)).run()
+
+
+def keep_assumptions(original: Function, lowered: LoweredGraph) -> None:
+    """Check what was assumed of the inputs' sizes when `original` was rewritten. Its nodes may be gone."""
+    shapes, known = analyze(original), {reading.symbol for reading in lowered.readings}
+    checks = []
+    for node in original.graph:
+        assumed = (guard for guard in shapes.guards(node) if guard.assumed and isinstance(guard.dim, Expr))
+        if guards := [guard for guard in assumed if symbols_of(guard.dim, *guard.dims) <= known]:
+            checks.append(Check(None, place(node), guards, []))
+    lowered.items[:0] = checks
 
 
 def _label(nodes: Iterable[ir.Node]) -> Label:

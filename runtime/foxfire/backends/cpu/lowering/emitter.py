@@ -75,7 +75,7 @@ def _is_one_run(term: Term, shape: Shape, axes: Sequence[int]) -> bool:
 class Emitter:
     """`owner` and `label` are given to each new step.
 
-    With `may_read_weights`, a rule may choose by their values among kernels that take the same memory.
+    With `may_read_weights`, a rule may choose by their values among kernels that take no more memory.
     """
 
     def __init__(self, items: list[Item], target: Target, threads: int, may_read_weights: bool) -> None:

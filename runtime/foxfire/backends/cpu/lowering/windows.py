@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from foxfire.backends.cpu.codegen.rows import WindowAxis, WindowRows
 from foxfire.backends.cpu.codegen.sweep import Tiling
 from foxfire.backends.cpu.codegen.tile import WORD
-from foxfire.backends.cpu.codegen.window import channelwise
+from foxfire.backends.cpu.codegen.window import channelwise, wide_pool
 from foxfire.backends.cpu.lowering.constants import filled
 from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
 from foxfire.backends.cpu.lowering.site import Finish, Site, require
@@ -29,14 +29,16 @@ def channels_last(view: View) -> View:
     return view.permute(last_order(view.rank))
 
 
-def fixed_window(site: Site) -> Window:
+def fixed_window(site: Site, most_taps: float = _MAX_TAPS) -> Window:
     found = window(site.node, site.shapes)
     site.pin(site.shape()[1])  # Some exporters leave even the channels of an image free.
     sizes = (*found.kernel, site.shape()[1], site.out_shape[1])
     require(all(isinstance(each, int) and each > 0 for each in sizes), "a fixed window and number of channels")
-    require(math.prod(found.kernel) <= _MAX_TAPS, f"a window of at most {_MAX_TAPS} elements")  # type: ignore[operator]
-    amounts = (*found.strides, *found.dilations, *(each for each in found.begins if isinstance(each, int)))
-    require(max(amounts) < 1 << 31, "strides and pads below 2^31")
+    require(math.prod(found.kernel) <= most_taps, f"a window of at most {most_taps} elements")  # type: ignore[operator]
+    amounts = [
+        each for each in (*found.kernel, *found.strides, *found.dilations, *found.begins) if isinstance(each, int)
+    ]
+    require(max(amounts) < 1 << 31, "a window, strides and pads below 2^31")
     return found
 
 
@@ -74,4 +76,28 @@ def emit_channelwise(
         tiling=tiling,
         finish=site.sweep(term, out, channels_last),
         table=table,
+    )
+
+
+def emit_wide_pool(
+    site: Site, image: View, found: Window, combine: str, start: float, result: Term, finish: Finish
+) -> None:
+    term, out = finish(result, last_order(len(site.out_shape)))
+    channels = out.shape[1]
+    taps = product(minimum(*pair) for pair in zip(found.kernel, image.shape[1:-1], strict=True))
+    tiling = Tiling(
+        product(channels_last(out).shape[:-1]), channels, 1 + _CHUNK_VALUES // (1 + channels * taps), channels
+    )
+    site.emitter.step(
+        wide_pool,
+        out,
+        chunk_count(tiling),
+        channels * WORD,
+        image=image.address,
+        image_stride=image.strides[0],
+        axes=tuple(window_axes(image, found, out.shape[2:])),
+        combine=combine,
+        start=float(start),
+        tiling=tiling,
+        finish=site.sweep(term, out, channels_last),
     )

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from foxfire.backends.cpu.codegen import winograd
 from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK
 from foxfire.backends.cpu.codegen.sweep import Tiling
@@ -13,7 +15,7 @@ from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
 from foxfire.backends.cpu.lowering.site import Site
 from foxfire.backends.cpu.lowering.terms import Term
 from foxfire.backends.cpu.lowering.views import View
-from foxfire.backends.cpu.lowering.weights import as_panels
+from foxfire.backends.cpu.lowering.weights import Matrices, as_panels
 from foxfire.backends.cpu.lowering.windows import channels_last, window_axes, window_rows
 from foxfire.backends.cpu.machine.calls import Fixed
 from foxfire.backends.cpu.machine.memory import ALIGNMENT
@@ -28,6 +30,12 @@ _SMALL_MAP = 64
 _CHANNELS_OF_SMALL_MAPS = 512
 # A chunk's transformed patches and products stay in the second cache.
 _CHUNK_BYTES = 384 << 10
+# Weights that are all whole multiples of this share of the largest are taken for integers, scaled.
+_FINEST_SHARE = 2.0**-15
+# But not multiples of less than this, as the small weights of a model trained in float16 are.
+_FINEST_STEP = 2.0**-20
+# Of each filter, this many weights are looked at first.
+_SAMPLE = 64
 
 
 def choose(site: Site, found: Window) -> Scheme | None:
@@ -44,6 +52,32 @@ def choose(site: Site, found: Window) -> Scheme | None:
     return (Filtering(2 if is_small else 4, 3),) * 2 if found.kernel == (3, 3) else None
 
 
+def _are_dyadic(filters: Array) -> Array:
+    """For each filter, whether its weights are small integers times one power of two."""
+    _, exponents = np.frexp(np.abs(filters).max(1, keepdims=True))
+    steps = filters / np.maximum(np.ldexp(_FINEST_SHARE, exponents), _FINEST_STEP)
+    return (steps == np.rint(steps)).all(1)
+
+
+def has_exact_sums(weights: Array) -> bool:
+    """Whether some filter looks made rather than learnt, so that a model may count on its sums to the last bit.
+
+    Its weights are dyadic, which sum exactly over masks and counts; or often zero, and so leave inputs out; or of few
+    magnitudes, which cancel over an even input. Winograd's transforms would round all of these.
+    """
+    filters = weights.reshape(len(weights), -1)
+    if not np.isfinite(filters).all():
+        return True
+    largest = np.abs(filters).max(1)
+    # Training leaves some filters dead, and a few of their weights underflow.
+    filters = filters[largest > np.finfo(np.float32).tiny * 2**24]
+    magnitudes = np.sort(np.abs(filters[:, :_SAMPLE]), 1)
+    is_repetitive = (magnitudes[:, 1:] != magnitudes[:, :-1]).sum(1) < _SAMPLE // 8
+    is_sparse = np.count_nonzero(filters, 1) <= 0.9 * filters.shape[1]
+    maybe_dyadic = filters[_are_dyadic(filters[:, :_SAMPLE])]
+    return bool(is_repetitive.any() or is_sparse.any() or _are_dyadic(maybe_dyadic).any())
+
+
 def _filters(weights: View, scheme: Scheme, width: int, panel_width: int) -> View:
     read, (filters, channels, *_) = reader(weights), weights.shape
     points = math.prod(axis.size for axis in scheme)
@@ -55,7 +89,7 @@ def _filters(weights: View, scheme: Scheme, width: int, panel_width: int) -> Vie
     return constant_view("float32", (ceil_div(filters, width), points, channels, width), make)
 
 
-def emit_winograd(site: Site, found: Window, scheme: Scheme, term: Term, out: View) -> None:
+def emit_winograd(site: Site, found: Window, scheme: Scheme, weights: Matrices, term: Term, out: View) -> None:
     emitter, image = site.emitter, site.emitter.along(channels_last(site.view()), -1, "float32")
     channels, filters, outputs = image.shape[-1], out.shape[1], tuple(axis.outputs for axis in scheme)
     width = min(COLUMN_BLOCK, ceil_div(filters, emitter.target.panel_width) * emitter.target.panel_width)  # type: ignore[type-var]
@@ -76,11 +110,14 @@ def emit_winograd(site: Site, found: Window, scheme: Scheme, term: Term, out: Vi
     scratch, count = Scratch(), tiling.block_rows
     sizes = (
         patches.table_bytes(count),
+        count * 8,
+        product(found.kernel) * math.prod(outputs) * 8,
         points * (count * channels * WORD + ALIGNMENT),
         count * product_bytes,
         math.prod(outputs) * width * WORD,
     )
     offsets = tuple(map(scratch.take, sizes))
+    direct = products.packed_factor(emitter, scratch, weights, 0, channels)
     evaluate, interpolate = winograd.transform_routines(scheme, width)
     emitter.step(
         winograd.winograd,
@@ -92,6 +129,7 @@ def emit_winograd(site: Site, found: Window, scheme: Scheme, term: Term, out: Vi
         image_dims=out.shape[2:],
         channels=channels,
         filters=_filters(site.view(1), scheme, width, emitter.target.panel_width).address,
+        direct=direct,
         width=Fixed(width),
         routines=(evaluate, interpolate, *tile_routines(emitter.target, 1, filters)),
         tiling=tiling,

@@ -215,6 +215,10 @@ class Builder:
         lanes = max(first.lanes, condition.lanes)
         return self.assign(first.element, lanes, f"select {condition}, {first.splat(lanes)}, {second.splat(lanes)}")
 
+    def all(self, condition: Val) -> Val:
+        """Whether it holds in every lane."""
+        return self.call(f"llvm.vector.reduce.and.v{condition.lanes}i1", condition, returns="i1")
+
     def min(self, bound: Number, value: Number) -> Val:
         """The lesser; `value` if either is NaN."""
         first, second = self.unify(bound, value)

@@ -2,17 +2,17 @@
 
 import functools
 import hashlib
-import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from foxfire.backends.cpu.machine import cache
 from foxfire.backends.cpu.machine.calls import Kernel, Routine
-from foxfire.backends.cpu.machine.target import Target
+from foxfire.backends.cpu.machine.target import LLVM_LOCK, Target
+from foxfire.errors import FoxfireError, Status
 
-_LLVM_LOCK = threading.Lock()
 _machine = functools.cache(Target.machine)
 _trim_cache_once = functools.cache(cache.trim)
 
@@ -24,7 +24,7 @@ def _generator_digest() -> str:
 
 
 def compile_object(source: str, target: Target) -> bytes:
-    with _LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+    with LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         machine = _machine(target)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
@@ -36,8 +36,37 @@ def compile_object(source: str, target: Target) -> bytes:
         return machine.emit_object(module)
 
 
+class _Library:
+    """Objects, each with one function of its own name, linked into this process until this is collected."""
+
+    def __init__(self, objects: Mapping[str, bytes], target: Target) -> None:
+        # Code reaches its constants by 32-bit offsets, and JITLink maps an object in one piece. LLVM's older linker
+        # may put the two on either side of a large array, and then aborts the process.
+        jit = llvm.create_lljit_compiler(_machine(target), use_jit_link=True)
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for name, code in objects.items():
+            builder.add_object_img(code).export_symbol(name)
+        try:
+            tracker = builder.link(jit, "kernels")
+        except RuntimeError as error:
+            message = f"cannot load machine code: {' '.join(str(error).split()):.300}"
+            raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message) from None
+        self.addresses = {name: tracker[name] for name in objects}
+        # At exit the code stays: another thread may be running it.
+        weakref.finalize(self, _unload, tracker, jit).atexit = False
+
+
+def _unload(tracker: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
+    tracker.close()
+    jit.close()
+
+
+# Models share their functions: each takes two of the memory mappings of which a process has only so many.
+_LOADED: weakref.WeakValueDictionary[str, _Library] = weakref.WeakValueDictionary()
+
+
 class MachineCode:
-    """Loaded functions. Their memory is freed with this object."""
+    """Loaded functions, which stay at their `addresses` for as long as this object lives."""
 
     def __init__(self, functions: Iterable[Kernel | Routine], target: Target) -> None:
         prefix = f"{_generator_digest()} {llvm.llvm_version_info} {target} "
@@ -46,13 +75,12 @@ class MachineCode:
             name = names[function] = "f" + hashlib.sha256((prefix + function.identity()).encode()).hexdigest()[:40]
             if name not in objects:
                 objects[name] = cache.read(name) or self._compile(function, name, target)
-        self.size = sum(map(len, objects.values()))
-        with _LLVM_LOCK:
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
-            for code in objects.values():
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-            self.addresses = {function: self._engine.get_function_address(name) for function, name in names.items()}
+        with LLVM_LOCK:
+            self._libraries = {name: library for name in objects if (library := _LOADED.get(name))}
+            if missing := {name: code for name, code in objects.items() if name not in self._libraries}:
+                self._libraries |= dict.fromkeys(missing, _Library(missing, target))
+                _LOADED.update(self._libraries)
+        self.addresses = {function: self._libraries[name].addresses[name] for function, name in names.items()}
 
     @staticmethod
     def _compile(function: Kernel | Routine, name: str, target: Target) -> bytes:

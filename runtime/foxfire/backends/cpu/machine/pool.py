@@ -63,11 +63,23 @@ class Pool:
 
     def walk(self, run_record: int) -> None:
         """Run a step table, with the GIL released."""
-        while self._unstarted:
-            with contextlib.suppress(IndexError):  # Another caller took the last one.
-                arguments = (self._native, self._record, self._unstarted.pop(), self._cores)
-                threading.Thread(target=_work, args=arguments, name="foxfire-compute", daemon=True).start()
+        if self._unstarted:
+            self._start_workers()
         self._native.walk(self._address, run_record)
+
+    def _start_workers(self) -> None:
+        """If the system has no thread to give, the others take that worker's chunks, and the next walk tries again."""
+        while True:
+            try:
+                thread = self._unstarted.pop()
+            except IndexError:
+                return
+            arguments = (self._native, self._record, thread, self._cores)
+            try:
+                threading.Thread(target=_work, args=arguments, name="foxfire-compute", daemon=True).start()
+            except (RuntimeError, MemoryError):
+                self._unstarted.append(thread)
+                return
 
 
 _POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -1,9 +1,14 @@
 """The processor that code is generated for."""
 
 import functools
+import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+
+# llvmlite takes this around every call, its finalizers' too. A fork waits for it, so the child gets LLVM whole.
+LLVM_LOCK = llvm.ffi.lib._lock._lock
+os.register_at_fork(before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release)
 
 
 @dataclass(frozen=True)
@@ -12,12 +17,8 @@ class Target:
     cpu: str
     features: str
 
-    @functools.cached_property
-    def _enabled(self) -> frozenset[str]:
-        return frozenset(each[1:] for each in self.features.split(",") if each.startswith("+"))
-
     def has(self, feature: str) -> bool:
-        return feature in self._enabled
+        return f",+{feature}," in f",{self.features},"
 
     @property
     def is_x86(self) -> bool:

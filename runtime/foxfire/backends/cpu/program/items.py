@@ -77,7 +77,7 @@ class Step:
 class Check:
     """What a node asks of shapes, and the (shape, element size) of its results."""
 
-    owner: int
+    owner: int | None
     place: str
     guards: list[Guard]
     results: list[tuple[tuple[Dim, ...], int]]

@@ -13,10 +13,14 @@ from foxfire.backends.cpu.program import arena
 from foxfire.backends.cpu.program.items import Buffer, Check, Constant, Derived, Imported, Step
 from foxfire.backends.cpu.program.resources import Resources
 from foxfire.dtypes import Array
-from foxfire.errors import FoxfireError, Status
+from foxfire.errors import FoxfireError
 from foxfire.graph.shapes import Guard
 from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
 from foxfire.limits import LIMITS, check_tensor_size
+
+
+class UnplannedError(Exception):
+    """The steps were not made for inputs of this shape, though the model may have an answer for them."""
 
 
 class Plan(NamedTuple):
@@ -102,30 +106,35 @@ class Planner:
 
     def plan(self, symbol_values: Sequence[int]) -> Plan:
         sizes = self._evaluate(symbol_values)
-        self._check(sizes)
+        self._check(sizes, is_empty=0 in symbol_values)
         try:
             numbers = np.array(sizes[: self._word_count], np.int64)
         except OverflowError:
-            raise FoxfireError(Status.UNSUPPORTED_SHAPE, "a size or stride does not fit in 64 bits") from None
+            raise UnplannedError("a size or stride does not fit in 64 bits") from None
         table, addresses = numbers[self._table], self._addresses.copy()
         if table[1 : self._steps * scheduler.STEP_WORDS : scheduler.STEP_WORDS].max(initial=0) > scheduler.MAX_CHUNKS:
-            raise FoxfireError(Status.UNSUPPORTED_SHAPE, "an operator has too much work for one step")
+            raise UnplannedError("an operator has too much work for one step")
         places = _aligned(np.maximum.reduceat(numbers[self._place_sizes], self._place_starts))
         addresses[self.places] = places.cumsum() - places
         derived = []
         for each in self._derived:
-            check_tensor_size(self.values(sizes, [each.size]), 1)
-            derived.append(np.ascontiguousarray(each.make(*self.values(sizes, each.dims))))
+            try:
+                check_tensor_size(self.values(sizes, [each.size]), 1)
+                derived.append(np.ascontiguousarray(each.make(*self.values(sizes, each.dims))))
+            except FoxfireError as error:  # A table can be larger than any tensor of the model.
+                raise UnplannedError(error.message) from None
             addresses[self.numbers[each]] = derived[-1].ctypes.data
         offset, stride = sum(places.tolist()), int(_aligned(numbers[self._scratch].max()))
         return Plan(
             table, table.ctypes.data, addresses, derived, offset, stride, offset + stride * self._threads, sizes
         )
 
-    def _check(self, sizes: Sequence[int]) -> None:
+    def _check(self, sizes: Sequence[int], is_empty: bool) -> None:
         for (position, kind), (place, guard) in self._guards.items():
             if sizes[position] < 0 or (kind == "zero" and sizes[position]):
-                raise FoxfireError(guard.status, guard.message.format(*self.values(sizes, guard.dims))).within(place)
+                message = f"{place}: {guard.message.format(*self.values(sizes, guard.dims))}"
+                # With nothing to compute, a NumPy kernel may accept shapes that disagree.
+                raise UnplannedError(message) if guard.assumed or is_empty else FoxfireError(guard.status, message)
         for (positions, itemsize), place in self._results.items():
             size = itemsize
             for position in positions:

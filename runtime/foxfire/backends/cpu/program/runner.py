@@ -20,11 +20,12 @@ from foxfire.backends.cpu.program.items import (
     Step,
     needed_items,
 )
+from foxfire.backends.cpu.program.planner import UnplannedError
 from foxfire.backends.cpu.program.resources import Resources
 from foxfire.backends.cpu.program.stretch import RunState, Stretch
 from foxfire.backends.interpreter import BoundNode
 from foxfire.backends.interpreter.blas import blas_threads
-from foxfire.backends.interpreter.executable import owned, read_only
+from foxfire.backends.interpreter.executable import InterpretedFunction, owned, read_only
 from foxfire.backends.interpreter.program import value_bytes
 from foxfire.context import RunContext
 from foxfire.dtypes import Value, describe
@@ -42,8 +43,7 @@ def _read_sizes(readings: list[Reading], state: RunState) -> None:
     for symbol, slot, axis in readings:
         value = state.slots[slot]
         if not isinstance(value, np.ndarray) or axis >= value.ndim:
-            message = f"a value differs from what the model implies: {describe(value)} has no axis {axis}"
-            raise FoxfireError(Status.MISMATCHING_SHAPE, message)
+            raise UnplannedError(f"a value differs from what the model implies: {describe(value)} has no axis {axis}")
         state.sizes[symbol] = value.shape[axis]
 
 
@@ -136,13 +136,27 @@ class Program:
 
 
 class CompiledFunction:
-    def __init__(self, lowered: LoweredGraph, function: Function, resources: Resources) -> None:
+    """`lowered` is of `function`, a rewrite of `given`, which is interpreted for inputs that have no plan."""
+
+    def __init__(self, lowered: LoweredGraph, function: Function, given: Function, resources: Resources) -> None:
+        is_fixed = not lowered.readings and not any(isinstance(item, Emulation) for item in lowered.items)
+        self._given, self._threads = None if is_fixed else given, resources.pool.threads
         self._blas_threads = resources.pool.threads if any(isinstance(item, Emulation) for item in lowered.items) else 0
         self._program = Program(lowered, function, resources)
         self._inputs = [spec.name for spec in function.inputs]
         self._outputs = {spec.name: index for index, spec in enumerate(function.outputs)}
 
     def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
+        try:
+            return self._run_as_planned(inputs, outputs, context)
+        except UnplannedError as unplanned:
+            if self._given is None:
+                raise FoxfireError(Status.UNSUPPORTED_SHAPE, str(unplanned)) from None
+        return InterpretedFunction(self._given, self._threads).run(inputs, outputs, context)
+
+    def _run_as_planned(
+        self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext
+    ) -> dict[str, Value]:
         values = [read_only(inputs[name]) for name in self._inputs]
         wanted = tuple([self._outputs[name] for name in outputs])
         token = _SIZES.set({})

@@ -9,9 +9,10 @@ import numpy as np
 
 from foxfire.backends.cpu.machine import memory, scheduler
 from foxfire.backends.cpu.machine.faults import DETAIL_WORDS, Fault
+from foxfire.backends.cpu.machine.interrupts import Interruptible
 from foxfire.backends.cpu.program.arena import Arena
 from foxfire.backends.cpu.program.items import Buffer, Check, Export, Imported, Item, Step
-from foxfire.backends.cpu.program.planner import Plan, Planner
+from foxfire.backends.cpu.program.planner import Plan, Planner, UnplannedError
 from foxfire.backends.cpu.program.resources import Resources
 from foxfire.context import RunContext
 from foxfire.dtypes import Array, Value, describe
@@ -46,7 +47,7 @@ class Stretch:
     def __init__(
         self, items: list[Item], earlier: Collection[Buffer], later: Collection[Buffer], resources: Resources
     ) -> None:
-        self._resources = resources
+        self._resources, self._interruptible = resources, Interruptible()
         self._steps = [item for item in items if isinstance(item, Step)]
         self._spans = [(step.label.name, step.label.span_args()) for step in self._steps]
         self._exports = [item for item in items if isinstance(item, Export)]
@@ -66,7 +67,8 @@ class Stretch:
 
     def run(self, state: RunState) -> None:
         planner, buffers = self._planner, state.buffers
-        plan = self._plan(tuple([state.sizes[symbol] for symbol in planner.symbols]))
+        symbol_values = tuple([state.sizes[symbol] for symbol in planner.symbols])
+        plan = self._plan(symbol_values)
         fresh = [each for each in self._own if each not in buffers]
         sizes = planner.values(plan.sizes, [each.size for each in fresh])
         state.held += sum([size for each, size in zip(fresh, sizes, strict=True) if type(each) is Buffer])
@@ -75,7 +77,7 @@ class Stretch:
             is_imported = isinstance(buffer, Imported)
             buffers[buffer] = self._import(buffer, state, plan) if is_imported else memory.own_bytes(size)  # type: ignore[arg-type]
         if self._steps:
-            self._walk(plan, state, arena)
+            self._walk(plan, symbol_values, state, arena)
         self._resources.arenas.give_back(arena)
         for export in self._exports:
             shape = planner.values(plan.sizes, export.shape)
@@ -89,10 +91,10 @@ class Stretch:
         # Generated code trusts the shape analysis with memory, so whatever reaches it is held to that.
         if not isinstance(value, np.ndarray) or value.shape != shape or value.dtype != buffer.dtype:
             message = f"expected {buffer.dtype}{list(shape)}, got {describe(value)}"
-            raise FoxfireError(Status.MISMATCHING_SHAPE, f"a value differs from what the model implies: {message}")
+            raise UnplannedError(f"a value differs from what the model implies: {message}")
         return value if value.flags.c_contiguous else np.ascontiguousarray(value)
 
-    def _walk(self, plan: Plan, state: RunState, arena: Arena) -> None:
+    def _walk(self, plan: Plan, symbol_values: tuple[int, ...], state: RunState, arena: Arena) -> None:
         addresses, trace = plan.addresses.copy(), state.trace
         addresses[DETAIL_WORDS] = cancel_flag = ctypes.addressof(state.context.cancel_flag)
         for buffer in self._planner.unplaced:
@@ -108,7 +110,8 @@ class Stretch:
             cancel_flag,
             ctypes.addressof(times) if times else 0,
         )
-        self._resources.pool.walk(ctypes.addressof(record))
+        walk = functools.partial(self._resources.pool.walk, ctypes.addressof(record))
+        self._interruptible.call(walk, symbol_values, state.context)
         if trace and times:
             stamps = list(times)
             for (name, args), start, end in zip(self._spans, stamps, stamps[1:], strict=False):

@@ -2,7 +2,7 @@
 
 from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
 from foxfire.backends.cpu.lowering import winograd
-from foxfire.backends.cpu.lowering.constants import is_constant
+from foxfire.backends.cpu.lowering.constants import is_constant, reader
 from foxfire.backends.cpu.lowering.operands import Operands
 from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows
 from foxfire.backends.cpu.lowering.rules.movement import padded
@@ -94,13 +94,10 @@ def conv(site: Site) -> Anchor:
     def emit(finish: Finish) -> None:
         right = operands.matrices(filters)
         term, out = finish(operands.result(bias_at=bias_at), last_order(rank))
-        if (
-            groups == 1
-            and not operands.right
-            and is_constant(site.view(1))
-            and (scheme := winograd.choose(site, found))
-        ):
-            return winograd.emit_winograd(site, found, scheme, term, out)
+        is_plain = groups == 1 and not operands.right and is_constant(site.view(1))
+        scheme = winograd.choose(site, found) if is_plain else None
+        if scheme and not (site.emitter.may_read_weights and winograd.has_exact_sums(reader(site.view(1))())):
+            return winograd.emit_winograd(site, found, scheme, right, term, out)
         rows, depth = _rows(operands, _by_group(operands.input(), groups), found)
         sweep = site.sweep(term, out, lambda view: _by_group(view, groups))
         pixels = product(channels_last(out).shape[:-1])

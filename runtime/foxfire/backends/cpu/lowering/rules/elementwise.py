@@ -14,6 +14,8 @@ from foxfire.graph.shapes import operand_shapes
 
 _NUMBERS = tuple(name for name in TYPES if name != "bool")
 _INTEGERS = tuple(name for name in _NUMBERS if name not in FLOATS)
+# Each is an operand of one formula, which must stay quick to compile.
+_MAX_INPUTS = 128
 
 
 def _operands(site: Site) -> tuple[Container[int], Callable[[], list[Term]]]:
@@ -36,6 +38,7 @@ def _register(op_type: str, types: Container[str], formula: Callable[..., Term],
     def lower(site: Site) -> Fusible:
         site.require_types(types)
         require(site.opset >= 6 or op_type not in ("Selu", "PRelu"), "opset 6 or later")
+        require(len(site.node.inputs) <= _MAX_INPUTS, f"at most {_MAX_INPUTS} inputs")
         inlines, operands = _operands(site)
         attributes = {name: site.attribute(name, default) for name, default in defaults.items()}
         return Fusible(lambda: formula(*operands(), **attributes), inlines)

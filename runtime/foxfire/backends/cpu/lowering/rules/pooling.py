@@ -12,6 +12,7 @@ from foxfire.backends.cpu.lowering.views import View
 from foxfire.backends.cpu.lowering.windows import (
     channels_last,
     emit_channelwise,
+    emit_wide_pool,
     fixed_window,
     window_axes,
     window_rows,
@@ -21,6 +22,9 @@ from foxfire.dtypes import Array
 from foxfire.graph.shapes import Window
 from foxfire.graph.symbolic import product
 
+# Up to this many, a table of every tap's address is quicker than finding the taps that meet the image.
+_FEW_TAPS = 64
+
 
 def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
     """How many elements each window averages. `dims` are the size, outputs and two pads of each axis in turn."""
@@ -28,8 +32,9 @@ def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
     for axis, (taps, stride, dilation) in enumerate(zip(*found[:3], strict=True)):
         size, outputs, before, after = dims[4 * axis : 4 * axis + 4]
         low, high = (-before, size + after) if includes_pads else (0, size)
-        places = np.add.outer(np.arange(taps) * dilation, np.arange(outputs) * stride - before)  # type: ignore[arg-type]
-        axes.append(((low <= places) & (places < high)).sum(0))
+        starts = np.arange(outputs) * stride - before
+        below_low, below_high = (np.clip(-((starts - bound) // dilation), 0, taps) for bound in (low, high))  # type: ignore[arg-type]
+        axes.append((below_high - below_low).astype(np.float64))
     return functools.reduce(np.multiply.outer, axes).astype(np.float32)
 
 
@@ -37,20 +42,21 @@ def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
 @rule("AveragePool", "float32 and float16")
 def pool(site: Site) -> Anchor:
     site.require_types(("float32", "float16", "int8", "uint8"))
-    found, outputs, is_max = fixed_window(site), site.out_shape[2:], site.node.op_type == "MaxPool"
+    found, outputs, is_max = fixed_window(site, most_taps=math.inf), site.out_shape[2:], site.node.op_type == "MaxPool"
 
     def emit(finish: Finish) -> None:
         image, result = site.emitter.along(channels_last(site.view()), -1, "float32"), source("float32")
         lowest = np.iinfo(site.dtype()).min if "int" in site.dtype() else -math.inf
-        rows = window_rows(
-            image, window_axes(image, found, outputs), filled("float32", image.shape[-1:], lowest if is_max else 0)
-        )
+        combine, start = ("max", lowest) if is_max else ("add", 0)
         if not is_max:
             dims = (
                 dim for axis in zip(site.shape()[2:], outputs, found.begins, found.ends, strict=True) for dim in axis
             )
             make = functools.partial(_counts, found, bool(site.attribute("count_include_pad", 0)))
             result /= load(View.over(Derived(product(outputs) * 4, make, tuple(dims)), "float32", outputs))
-        emit_channelwise(site, rows, "max" if is_max else "add", None, result, finish)
+        if math.prod(found.kernel) > _FEW_TAPS:  # type: ignore[operator]
+            return emit_wide_pool(site, image, found, combine, start, result, finish)
+        rows = window_rows(image, window_axes(image, found, outputs), filled("float32", image.shape[-1:], start))
+        emit_channelwise(site, rows, combine, None, result, finish)
 
     return Anchor(emit)
