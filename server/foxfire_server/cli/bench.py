@@ -45,9 +45,10 @@ def command(
 
     with HostManager(devices, threads=threads) as host:
         start = time.perf_counter()
-        network = host.add(load(model), name=model.stem, plan=read_plan(plan))
+        function = load(model)
+        network = host.add(function, name=model.stem, plan=read_plan(plan))
         load_seconds = time.perf_counter() - start
-        feed = options.gather_inputs(network.inputs, inputs, shapes)
+        feed = options.gather_inputs(function, inputs, shapes)
         feed = network.binder.bind_inputs(feed)  # Lists from JSON become arrays once, outside the timing.
         (first,) = _time(lambda: network.run(feed), 1, 0)
         times = sorted(_time(lambda: network.run(feed), runs or _MIN_RUNS, 0 if runs else seconds))

@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -16,6 +16,9 @@ from foxfire.report import NodeReport, Report
 from foxfire_server.cli import options
 from foxfire_server.cli.common import json_option, print_json, print_refusal, print_table, printable
 
+if TYPE_CHECKING:
+    from foxfire_server.cli.checking import CheckedVersion
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _LOCAL = ("devices", "threads")
 _TLS_FILES = ("root_certificates", "certificate", "private_key")
@@ -23,7 +26,7 @@ _REMOTE = ("token", "tls", *_TLS_FILES)
 
 
 @click.command("check")
-@options.model_argument
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @options.device_option
 @options.threads_option
 @options.plan_option
@@ -39,7 +42,7 @@ _REMOTE = ("token", "tls", *_TLS_FILES)
 @click.pass_context
 def command(
     ctx: click.Context,
-    model: Path,
+    paths: Sequence[str],
     devices: Sequence[str],
     threads: int | None,
     plan: str | None,
@@ -49,36 +52,82 @@ def command(
     as_json: bool,
     **connection: Any,
 ) -> None:
-    """Say how and where each node of a model would run, without loading it."""
+    """Say how and where each node of a model would run, without loading it.
+
+    PATH is as in serve. Each model of a folder or repository is checked together with its config.pbtxt.
+    """
     for option in ctx.command.params:
         typed = ctx.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE
         if typed and option.name in (_LOCAL if server else _REMOTE):
             raise click.UsageError(f"{option.opts[0]} {'cannot go with' if server else 'needs'} --server")
     if draw and draw.suffix != ".svg":
         raise click.UsageError(f"--draw writes .svg, got {str(draw)!r}")
+    from foxfire import check
+    from foxfire_server.cli.checking import check_versions
+    from foxfire_server.cli.models import file_of, find_models
     from foxfire_server.cli.targets import check_targets
+    from foxfire_server.repository.hub import root_of
 
-    check_targets([draw], models=[model], others=[plan, *(connection[name] for name in _TLS_FILES)])
-    if server:
-        report = _ask_server(server, model, plan, connection)
+    def check_file(file: Path) -> Report:
+        if server:
+            report = _ask_server(server, file, plan, connection)
+        else:
+            report = check(file, threads=threads, devices=devices, plan=plan)
+        if draw and report.ok:
+            from foxfire_server.cli.drawing import draw_plan
+
+            write_text(draw, draw_plan(report))
+        return report
+
+    roots = [root_of(path) for path in paths]
+    is_one_file = len(roots) == 1 and not roots[0].path.is_dir()
+    findings = [] if is_one_file else find_models(roots)
+    files = [roots[0].path] if is_one_file else [file_of(each) for found in findings for each in found.recipes]
+    if draw and len(files) > 1:
+        raise click.UsageError(f"--draw takes one model, and there are {len(files)}")
+    check_targets([draw], models=files, others=[plan, *(connection[name] for name in _TLS_FILES)])
+    if is_one_file:
+        ok = _show_file(check_file(files[0]), summary, as_json)
     else:
-        from foxfire import check
+        ok = _show_repository(check_versions(findings, check_file), summary, as_json)
+    ctx.exit(0 if ok else 1)
 
-        report = check(model, threads=threads, devices=devices, plan=plan)
+
+def _show_file(report: Report, summary: bool, as_json: bool) -> bool:
     if not report.ok and not report.nodes:
         raise FoxfireError(report.status, report.message)
-    if draw and report.ok:
-        from foxfire_server.cli.drawing import draw_plan
-
-        write_text(draw, draw_plan(report))
     if as_json:
-        nodes = [asdict(node) | {"status": node.status.name} for node in report.nodes]
-        print_json(asdict(report) | {"status": report.status.name, "nodes": nodes})
+        print_json(_to_json(report))
     else:
         show_report(report, summary)
     if not report.ok:
         print_refusal(FoxfireError(report.status, report.message))
-        ctx.exit(1)
+    return report.ok
+
+
+def _show_repository(versions: Iterable["CheckedVersion"], summary: bool, as_json: bool) -> bool:
+    rows, ok = [], True
+    for each in versions:
+        report, version = each.report, None if each.version is None else str(each.version)
+        title = f"model {each.model!r}" + (f", version {version}" if version else "")
+        if as_json:
+            print_json({"model": each.model, "version": version, "ignored_fields": each.ignored} | _to_json(report))
+        elif report.nodes:
+            click.secho(printable(title), bold=True)
+            show_report(report, summary)
+            click.echo()
+        if not report.ok:
+            print_refusal(FoxfireError(report.status, report.message).within(title))
+        ok &= report.ok
+        rows.append([each.model, version or "-", report.status.name, " ".join(each.ignored)])
+    if not as_json:
+        print_table(["model", "version", "status", "ignored fields"], rows)
+    return ok
+
+
+def _to_json(report: Report) -> dict[str, Any]:
+    nodes = [asdict(node) | {"status": node.status.name} for node in report.nodes]
+    return asdict(report) | {"status": report.status.name, "nodes": nodes}
 
 
 def _ask_server(address: str, model: Path, plan: str | None, connection: dict[str, Any]) -> Report:

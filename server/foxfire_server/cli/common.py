@@ -21,7 +21,12 @@ def wants_json(ctx: click.Context) -> bool:
 
 
 json_option = click.option(
-    "--json", "as_json", is_flag=True, callback=_remember_json, help="Print the result as one line of JSON."
+    "--json",
+    "as_json",
+    is_flag=True,
+    is_eager=True,
+    callback=_remember_json,
+    help="Print the result as one line of JSON.",
 )
 
 

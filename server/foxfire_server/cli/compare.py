@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 @options.input_options
 @options.device_option
 @click.option("--reference-device", metavar="SPEC", default="interpreter", help="Where the expected values come from.")
-@click.option("--reference-model", type=Path, help="Compare with this model, such as the one that MODEL was made from.")
+@click.option(
+    "--reference-model",
+    metavar="MODEL",
+    callback=options.find_model,
+    help="Compare with this model, such as the one that MODEL was made from.",
+)
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
@@ -47,7 +52,7 @@ def command(
     original = load(reference_model) if reference_model else function
     if tolerance is None:
         tolerance = max(default_tolerance(function), default_tolerance(original))
-    feed = options.gather_inputs(original.inputs, inputs, shapes)
+    feed = options.gather_inputs(original, inputs, shapes)
     ours = Side(function, devices, _in_precision_of(function, feed) if reference_model else feed, threads)
     reference = Side(original, [reference_device], feed, threads)
     got, expected = ours.run(), reference.run()

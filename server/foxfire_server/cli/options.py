@@ -9,11 +9,21 @@ import click
 from foxfire_server.cli.common import printable
 
 if TYPE_CHECKING:
-    from foxfire.dtypes import ValueSpec
+    from foxfire.graph.function import Function
 
 Shapes = dict[str, tuple[int, ...]]
 
-model_argument = click.argument("model", type=Path)
+
+def find_model(_: click.Context, __: click.Parameter, path: str | None) -> Path | None:
+    """A callback that takes what `serve` takes, if that is one model, and gives its file."""
+    if path is None:
+        return None
+    from foxfire_server.cli.models import model_file
+
+    return model_file(path)
+
+
+model_argument = click.argument("model", callback=find_model)
 threads_option = click.option(
     "--threads", type=click.IntRange(1), help="Compute threads in all.  [default: the cores available]"
 )
@@ -52,19 +62,20 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.argument("inputs", nargs=-1, metavar="[INPUT]...")(shape(command))
 
 
-def gather_inputs(specs: Sequence["ValueSpec"], inputs: Sequence[str], shapes: Shapes) -> dict[str, Any]:
+def gather_inputs(function: "Function", inputs: Sequence[str], shapes: Shapes) -> dict[str, Any]:
     """Read the inputs that were named or, if none was, make some up and say so."""
     from foxfire.dtypes import describe
     from foxfire_server.cli.values import read_inputs
     from foxfire_server.samples import sample_inputs
 
+    specs = function.inputs
     if inputs and shapes:
         raise click.UsageError("--shape is for made-up inputs, so it cannot go with INPUT")
     if inputs:
         return read_inputs(inputs, specs)
     named = {dim for spec in specs for dim in spec.shape or ()} - {spec.name for spec in specs}
     dims = {name: sizes[0] for name, sizes in shapes.items() if name in named and len(sizes) == 1}
-    values = sample_inputs(specs, {name: sizes for name, sizes in shapes.items() if name not in dims}, dims)
+    values = sample_inputs(function, {name: sizes for name, sizes in shapes.items() if name not in dims}, dims)
     if values:
         made = ", ".join(f"{name} {describe(value)}" for name, value in values.items())
         click.echo(f"Using made-up inputs: {printable(made)}", err=True)

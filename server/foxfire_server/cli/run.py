@@ -19,7 +19,7 @@ _SHOWN = 6
 
 
 @click.command("run")
-@options.model_argument
+@click.argument("model")
 @options.input_options
 @click.option("--output", "-o", "outputs", multiple=True, help="Return this output or intermediate value. Repeatable.")
 @click.option("--save", type=Path, metavar="FILE.npz", help="Write the outputs to this file.")
@@ -30,7 +30,7 @@ _SHOWN = 6
 @options.plan_option
 @json_option
 def command(
-    model: Path,
+    model: str,
     inputs: Sequence[str],
     shapes: options.Shapes,
     outputs: Sequence[str],
@@ -51,31 +51,32 @@ def command(
     from foxfire.host.manager import HostManager
     from foxfire.host.placing.plan import read_plan
     from foxfire.observers.capture import MANIFEST, check_version
+    from foxfire_server.cli.models import model_file
     from foxfire_server.cli.targets import check_targets
     from foxfire_server.cli.values import to_json
     from foxfire_server.divergence import default_tolerance
 
     if save and save.suffix != ".npz":
         raise click.UsageError(f"--save writes .npz, got {str(save)!r}; for JSON use --json")
-    if model.is_dir():
-        check_version(model)
-    saved = _saved_runs(model) if model.is_dir() and not inputs and not shapes else []
+    file, saved = model_file(model), []
+    if Path(model).is_dir():
+        check_version(Path(model))
+        saved = [] if inputs or shapes else _saved_runs(Path(model))
     if len(saved) > 1 and (save or trace_file):
         raise click.UsageError(f"--save and --trace take one run: name one of the {len(saved)} in the folder as INPUT")
-    file = model / "model.onnx" if model.is_dir() else model
     read = [*inputs, *map(str, saved)]
-    check_targets([save, trace_file], models=[file], inputs=read, others=[plan, model / MANIFEST])
+    check_targets([save, trace_file], models=[file], inputs=read, others=[plan, Path(model, MANIFEST)])
     function = load(file, extra_outputs=outputs)
     tolerance = default_tolerance(function) if tolerance is None else tolerance
     failures = 0
     with HostManager(devices, threads=threads) as host:
-        network = host.add(function, name=model.stem, plan=read_plan(plan))
+        network = host.add(function, name=file.stem, plan=read_plan(plan))
         for arguments in [[str(folder)] for folder in saved] or [list(inputs)]:
             run = {"run": arguments[0]} if saved else {}
             if saved and not as_json:
                 click.echo(f"\n{printable(arguments[0])}")
             try:
-                feed = options.gather_inputs(function.inputs, arguments, shapes)
+                feed = options.gather_inputs(function, arguments, shapes)
                 values = _run(network, feed, outputs, save, trace_file)
                 errors = _errors_against_saved(network, values, arguments)
             except FoxfireError as error:  # A capture keeps failed runs too.

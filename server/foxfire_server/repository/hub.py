@@ -17,6 +17,15 @@ _ADDRESS = re.compile(
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
 
+def is_address(path: str) -> bool:
+    return path.startswith("hf://")
+
+
+def root_of(path: str) -> Root:
+    """Where a path from the command line leads, after a download if it needs one."""
+    return download(path) if is_address(path) else Root(Path(path))
+
+
 def download(address: str) -> Root:
     """Fetch a model and its external data into the Hugging Face cache. It is served under the repository's name."""
     match = _ADDRESS.fullmatch(address)

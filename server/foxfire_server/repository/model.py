@@ -92,7 +92,7 @@ def _warm_up(recipe: Recipe, signature: Signature, function: Function, network: 
             raise error.within(f"model_warmup {sample.name!r}") from None
     if feed is None:
         try:
-            feed = sample_inputs(function.inputs, _fixed_shapes(signature))
+            feed = sample_inputs(function, _fixed_shapes(signature))
             run_alone(feed, timeout=WARM_UP_SECONDS)
         except FoxfireError as error:
             # The inputs were a guess, so this says nothing against the model.

@@ -49,15 +49,14 @@ class Startup:
 
     def _add(self, path: str) -> FoxfireError | None:
         """Give the repository one more root, or log and return the reason why it holds nothing."""
-        is_remote = path.startswith("hf://")
         try:
-            root = hub.download(path) if is_remote else layout.Root(Path(path))
+            root = hub.root_of(path)
             self._repository.add_root(root)
             _check_readable(root)
         except FoxfireError as error:
             log_failure(error, path=path)
             # Under a watch, a path that has yet to come is no worse than one that has gone.
-            if is_remote or not self._settings.watch:
+            if hub.is_address(path) or not self._settings.watch:
                 self._lacking.append(path)
             return error
         return None

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from foxfire.dtypes import Array, Value, ValueSpec, ValueType, describe_tensor, numpy_type
+from foxfire.dtypes import Array, Value, ValueType, describe_tensor, numpy_type
 from foxfire.errors import FoxfireError, Status
+from foxfire.graph.function import Function
 from foxfire.limits import check_tensor_size
-
-_FREE_LENGTH = 16
-_FREE_IMAGE_SIDE = 224
+from foxfire_server.samples.axes import declared_shape, free_axes
+from foxfire_server.samples.sizes import choose_sizes
 
 
 def sample_inputs(
-    specs: Sequence[ValueSpec],
+    function: Function,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
 ) -> dict[str, Value]:
@@ -21,21 +21,23 @@ def sample_inputs(
 
     A model may well refuse them: its declared types do not say which values and sizes make sense.
     """
-    shapes, sizes = shapes or {}, dict(dims or {})
+    specs, shapes, dims = function.inputs, shapes or {}, dims or {}
     _check_names("input", shapes, [spec.name for spec in specs])
-    _check_names("dimension", sizes, [dim for spec in specs for dim in spec.shape or () if isinstance(dim, str)])
-    for spec in specs:  # A given shape also settles its named dimensions in the other inputs.
-        for dim, size in zip(spec.shape or (), shapes.get(spec.name, ()), strict=False):
-            if isinstance(dim, str):
-                sizes.setdefault(dim, size)
+    _check_names("dimension", dims, [name for name in free_axes(function).values() if name])
+    choice = choose_sizes(function, shapes, dims)
     rng = np.random.default_rng(0)
     inputs = {}
     for spec in specs:
         if spec.required or spec.name in shapes:
+            shape = shapes.get(spec.name)
+            if shape is None and (declared := declared_shape(spec)) is not None:
+                shape = choice.shape(spec.name, declared)
             try:
-                inputs[spec.name] = _value(spec.declared, shapes.get(spec.name), sizes, rng)
+                value = inputs[spec.name] = _value(spec.declared, shape, rng)
             except FoxfireError as error:
                 raise error.within(f"input {spec.name!r}") from None
+            if spec.name in choice.fills and isinstance(value, np.ndarray):
+                value.fill(choice.fills[spec.name])
     return inputs
 
 
@@ -46,24 +48,15 @@ def _check_names(kind: str, given: Mapping[str, object], known: Sequence[str]) -
             raise FoxfireError(Status.UNIDENTIFIED_NAME, f"the model has no {kind} named {name!r}; it has {choices}")
 
 
-def _value(declared: ValueType, shape: Sequence[int] | None, sizes: dict[str, int], rng: np.random.Generator) -> Value:
+def _value(declared: ValueType, shape: Sequence[int] | None, rng: np.random.Generator) -> Value:
     if declared.kind == "tensor":
-        return _tensor(declared.code, _shape(declared, sizes) if shape is None else shape, rng)
-    element = _value(declared.element or ValueType(), () if declared.kind == "map" else shape, sizes, rng)
+        if shape is None:
+            raise FoxfireError(Status.INVALID_SHAPE, f"{describe_tensor(declared.code, None)} declares no shape")
+        return _tensor(declared.code, shape, rng)
+    element = _value(declared.element or ValueType(), () if declared.kind == "map" else shape, rng)
     if declared.kind == "map":
         return {_tensor(declared.code, (), rng).item(): np.asarray(element).item()}
     return [element] if declared.kind == "sequence" else element
-
-
-def _shape(declared: ValueType, sizes: dict[str, int]) -> list[int]:
-    if declared.shape is None:
-        raise FoxfireError(Status.INVALID_SHAPE, f"{describe_tensor(declared.code, None)} declares no shape")
-    is_image = len(declared.shape) == 4 and (declared.shape[1] in (1, 3) or declared.shape[3] in (1, 3))
-    shape = []
-    for axis, dim in enumerate(declared.shape):
-        guess = 1 if axis == 0 else _FREE_IMAGE_SIDE if is_image else _FREE_LENGTH
-        shape.append(guess if dim is None else sizes.setdefault(dim, guess) if isinstance(dim, str) else dim)
-    return shape
 
 
 def _tensor(code: int, shape: Sequence[int], rng: np.random.Generator) -> Array:

@@ -1,0 +1,55 @@
+"""A stand-in for the Hugging Face Hub, on a free loopback port."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+def _commit(revision):
+    return hashlib.sha1(revision.encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        revisions = self.server.revisions
+        commits = {name: _commit(each) for each in revisions for name in (each, _commit(each))}
+        files = {_commit(each): contents for each, contents in revisions.items()}
+        match [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]:
+            case ["api", "models", "owner", "tiny", *rest] if commit := commits.get((["main", *rest])[-1]):
+                siblings = [{"rfilename": name} for name in files[commit]]
+                self._answer(200, json.dumps({"id": "owner/tiny", "sha": commit, "siblings": siblings}).encode())
+            case ["owner", "tiny", "resolve", revision, *parts] if "/".join(parts) in files[commits[revision]]:
+                self.server.fetched.add("/".join(parts))
+                self._answer(200, files[commits[revision]]["/".join(parts)], commits[revision])
+            case _:
+                self._answer(404, b"")
+
+    do_HEAD = do_GET
+
+    def _answer(self, status, body, commit=""):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": commit}
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    """Holds owner/tiny, whose `revisions` each map file names to bytes. `fetched` are the names asked for."""
+
+    def __init__(self, revisions):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions, self.fetched = revisions, set()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
