@@ -56,7 +56,7 @@ def test_config_cannot_merge_rows_that_affect_each_other(server, stub):
     with occupied(server, stub):
         calls = queue_up(server, stub, [request("quantizer", {"x": X * scale}) for scale in (1, 1000)])
     assert np.array_equal([arrays_of(call.result())["y"] for call in calls], alone)
-    (warning,) = server.events("batching is off")
+    (warning,) = [each for each in server.events("batching is off") if each["model"] == "quantizer"]
     assert "DynamicQuantizeLinear" in warning["reason"]
 
 
