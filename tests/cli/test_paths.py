@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub import HfApi
 
 from tests.support.graphs import parse_model
 from tests.support.hub import Hub
@@ -46,11 +47,10 @@ def hub(tmp_path, monkeypatch):
         "team/draft": constant(4),
     }
     with Hub(revisions) as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        api = HfApi(endpoint=hub.url, token=False)
+        for name in ("model_info", "hf_hub_download", "snapshot_download"):
+            monkeypatch.setattr(f"huggingface_hub.{name}", getattr(api, name))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
         yield hub
 

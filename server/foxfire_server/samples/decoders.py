@@ -36,6 +36,10 @@ class Decoder:
     length_inputs: dict[str, int] = field(default_factory=dict)
     switches: list[str] = field(default_factory=list)  # Inputs that say whether the caches hold anything.
 
+    @property
+    def caches(self) -> set[str]:
+        return {axis.input for axis in self.past}
+
 
 def find_decoder(function: Function, shapes: Shapes) -> Decoder | None:
     """The graph decides. Declared names fill in where the analysis has lost sight of a length."""
@@ -58,7 +62,7 @@ def find_decoder(function: Function, shapes: Shapes) -> Decoder | None:
     if not decoder.past:
         return None
 
-    caches = {axis.input for axis in decoder.past}
+    caches = decoder.caches
     lengths = [axis for axis in names if axis.position > 0 and axis.input not in caches]
     masks = [axis for axis in lengths if _is_mask(axis) and axis.position == len(declared[axis.input]) - 1]
     lengths = [axis for axis in lengths if axis not in masks]

@@ -33,12 +33,13 @@ def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: 
         axis: shapes[axis.input][axis.position] for axis in names if axis.position < len(shapes.get(axis.input, ()))
     }
     sizes = {axis: dims[name] for axis, name in names.items() if name and name in dims} | given
-    decoder, length, fills = None, _FREE_LENGTH, {}
+    decoder, caches, length, fills = None, set[str](), _FREE_LENGTH, {}
     # The analysis takes time, and has nothing to add for the rows and lengths of plain token inputs.
     if any(axis.position > 0 and len(declared[axis.input]) > 2 for axis in names):
         analysis = analyze(function)
-        sizes = _demanded(analysis, function) | sizes
         decoder = find_decoder(function, analysis)
+        caches = decoder.caches if decoder else set()
+        sizes = _demanded(analysis, function, caches) | sizes
     if decoder:
         past, new = _step(decoder, sizes)
         length = past + new
@@ -46,7 +47,6 @@ def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: 
         sizes = by_role | dict.fromkeys(decoder.past, past) | decoder.head_sizes | sizes
         fills = {name: length + offset for name, offset in decoder.length_inputs.items()}
         fills |= dict.fromkeys(decoder.switches, past > 0)
-    caches = {axis.input for axis in decoder.past} if decoder else set()
 
     def is_image(name: str) -> bool:
         shape = [sizes.get(Axis(name, index), dim) for index, dim in enumerate(declared[name])]
@@ -63,15 +63,19 @@ def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: 
     return Choice(sizes, fills)
 
 
-def _demanded(analysis: Shapes, function: Function) -> dict[Axis, int]:
-    """The axes that only one size satisfies, such as the channels that a convolution's weights expect."""
+def _demanded(analysis: Shapes, function: Function, caches: set[str]) -> dict[Axis, int]:
+    """The axes that only one size satisfies, such as the channels that a convolution's weights expect.
+
+    What the analysis merely assumes counts for a cache, which could have any shape while it is empty.
+    """
     axes, sizes = input_symbols(analysis, function), {}
     for guard in (guard for node in function.graph for guard in analysis.guards(node)):
-        if guard.kind == "zero" and not guard.assumed and len(symbols := symbols_of(guard.dim)) == 1:
-            (symbol,) = symbols
-            for size in (symbol - guard.dim, symbol + guard.dim):
-                if symbol in axes and isinstance(size, int) and size >= 0:
-                    sizes[axes[symbol]] = size
+        symbol, *others = symbols_of(guard.dim) or [None]
+        if guard.kind != "zero" or others or symbol is None or symbol not in axes:
+            continue
+        for size in (symbol - guard.dim, symbol + guard.dim):
+            if isinstance(size, int) and size >= 0 and (not guard.assumed or axes[symbol].input in caches):
+                sizes[axes[symbol]] = size
     return sizes
 
 
