@@ -48,6 +48,8 @@ these {count}, which load and run, and give other values:
 | Gather, Scatter and their kin | An index out of range is an error. Only GatherBlockQuantized gives zeros for one |
 | Loop | An endless loop ends at the run's deadline, or when its scan outputs reach a [memory limit](limits.md) |
 | Max, Min, ReduceMax, ReduceMin, Relu, Clip | NaN propagates |
+| QMoE | Routing weights are normalised only under `normalize_routing_weights`; \
+ONNX Runtime's CPU kernel always does |
 | Resize | A size from `scales` is computed in float32, so 0.7 of 10 is 7, and does not depend on `roi`. \
 Interpolated integers round to the nearest |
 | TopK | Always sorted. Of equal elements the first comes first, and NaN is the largest |

@@ -62,6 +62,48 @@ def test_a_cache_made_of_links_loads(tmp_path):
     assert run_model(snapshot / "model.onnx", LAST)[0] == 3999
 
 
+@pytest.mark.parametrize("shared", [("model.onnx",), ("table.bin",), ("model.onnx", "table.bin")])
+def test_a_cache_whose_repositories_share_blobs_loads(tmp_path, shared):
+    blobs, snapshot = save(tmp_path / "repository/blobs").parent, tmp_path / "repository/snapshots/main"
+    TABLE.tofile(blobs / "table.bin")
+    snapshot.mkdir(parents=True)
+    for name in ("model.onnx", "table.bin"):
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    for name in shared:
+        (folder := tmp_path / "blobs" / name[:2]).mkdir(parents=True)
+        (blobs / name).rename(folder / name)
+        (blobs / name).symlink_to(f"../../blobs/{name[:2]}/{name}")
+    (marker := tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    assert run_model(snapshot / "model.onnx", LAST)[0] == 3999
+    if "table.bin" in shared:
+        marker.unlink()
+        with refused(Status.INVALID_MODEL, "leaves the model's folder"):
+            load(snapshot / "model.onnx")
+
+
+@pytest.mark.parametrize("location", ["folder/secret.bin", "chain", "blob", "circle"])
+def test_no_arrangement_of_links_leads_out(tmp_path, location):
+    folder = save(tmp_path / "model", location).parent
+    for secrets in ("private", "blobs/ab"):
+        (tmp_path / secrets).mkdir(parents=True)
+        TABLE.tofile(tmp_path / secrets / "secret.bin")
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    links = {"folder": "../private", "chain": "folder/secret.bin", "blob": "../blobs/ab/secret.bin", "circle": "circle"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    with refused(Status.INVALID_MODEL, "link"):
+        load(folder / "model.onnx")
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs the links in /proc")
+def test_a_folder_is_found_where_its_link_leads_and_not_where_its_text_says(tmp_path, monkeypatch):
+    TABLE.tofile(save(tmp_path / "image").parent / "table.bin")
+    (tmp_path / "models").symlink_to(f"/proc/self/root{tmp_path}/image")
+    # So it is for another container's root, whose link reads "/".
+    monkeypatch.setattr(os.path, "realpath", lambda path, **_: "/elsewhere")
+    assert load(tmp_path / "models/model.onnx").graph.initializers["table"].const_value.numpy()[-1] == 3999
+
+
 def test_a_model_given_as_bytes_or_as_a_proto_opens_no_file(tmp_path, monkeypatch):
     TABLE.tofile(tmp_path / "table.bin")
     data = save(tmp_path).read_bytes()

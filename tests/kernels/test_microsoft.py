@@ -40,6 +40,16 @@ def grouped(length, held, last_keys, total, *more):
     return [*new, *past, int32(*last_keys), np.array(total, np.int32), *more]
 
 
+def without_keys(inputs):
+    return [inputs[0], inputs[1][:, :0], inputs[2][:, :0], *inputs[3:]]
+
+
+def quantized_cache(bits, dtype):
+    inputs = grouped(1, 5, [5, 2], 6, *[None] * 5, *np.abs(normal(2, 1, 2, 1, 16)) / 2**bits + 0.01)
+    inputs[3:5] = codes(2, 2, 2, 5, 2 * bits, dtype=dtype)
+    return inputs, GROUPS | {"kv_cache_bit_width": bits, "k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL"}
+
+
 # The operator, its inputs and attributes, and how many outputs it has.
 NODES = {
     "FastGelu": ("FastGelu", [X, normal(32)], {}, 1),
@@ -81,6 +91,55 @@ NODES = {
         *("GroupQueryAttention", [normal(2, 1, 128), None, None, *grouped(1, 9, [5, 2], 6)[3:]]),
         *(GROUPS | {"smooth_softmax": 1, "scale": 0.5}, 3),
     ),
+    "GroupQueryAttention of a prompt with positions": (
+        *("GroupQueryAttention", grouped(4, 0, [3, 3], 4, *ANGLES, integers(6, 2, 4))),
+        *(GROUPS | {"do_rotary": 1}, 3),
+    ),
+    "GroupQueryAttention of a token, on another layer's cache": (
+        *("GroupQueryAttention", without_keys(grouped(1, 9, [5, 2], 6, *ANGLES))),
+        *(GROUPS | {"do_rotary": 1}, 3),
+    ),
+    "GroupQueryAttention of a prompt, on another layer's cache": (
+        *("GroupQueryAttention", without_keys(grouped(4, 4, [3, 3], 4))),
+        *(GROUPS | {"local_window_size": 2}, 3),
+    ),
+    "GroupQueryAttention of whole chunks": (
+        *("GroupQueryAttention", grouped(2, 9, [5, 2], 9, *ANGLES, *[None] * 7, int32(2, 2))),
+        *(GROUPS | {"do_rotary": 1}, 3),
+    ),
+    "GroupQueryAttention in a window-sized cache": (
+        *("GroupQueryAttention", grouped(2, 3, [8], 9, *ANGLES)),
+        *(GROUPS | {"do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}, 3),
+    ),
+    "GroupQueryAttention in 8 bits": ("GroupQueryAttention", *quantized_cache(8, np.int8), 3),
+    "GroupQueryAttention in 4 bits": ("GroupQueryAttention", *quantized_cache(4, np.uint8), 3),
+    "MultiHeadAttention of beams in a fixed cache": (
+        "MultiHeadAttention",
+        [X[:, :1], X[:, 1:2], X[:, 2:], *[None] * 3, *normal(2, 2, 2, 4, 16), int32(3), int32([[1, 0, 1, 0]] * 2)],
+        *(HEADS, 3),
+    ),
+    "MoE": (
+        *("MoE", [X, normal(6, 4), normal(4, 16, 32), normal(4, 16), normal(4, 32, 16), normal(4, 32)]),
+        *({"k": 2, "activation_type": "gelu"}, 1),
+    ),
+    "QMoE": (
+        "QMoE",
+        [X, normal(6, 4), codes(4, 64, 16), normal(4, 64, 2) / 9, None, codes(4, 32, 16), normal(4, 32, 2) / 9],
+        {"k": 2, "normalize_routing_weights": 1, "block_size": 16}
+        | {"activation_type": "swiglu", "swiglu_fusion": 1, "swiglu_limit": 2.0, "activation_beta": 1.0},
+        1,
+    ),
+    "CausalConvWithState, channels last": (
+        *("CausalConvWithState", [X, normal(32, 1, 3), normal(32), normal(2, 2, 32)], {"channels_last": 1}, 2),
+    ),
+    "Inverse": ("Inverse", [normal(2, 3, 3)], {}, 1),
+    **{
+        f"CropAndResize, {mode}": (
+            *("CropAndResize", [normal(2, 2, 5, 6), normal(6, 4) / 3 + 0.5, int32(0, 1, 1, 0, 1, 0), int32(4, 3)]),
+            *({"mode": mode, "extrapolation_value": 7.0}, 1),
+        )
+        for mode in ("bilinear", "nearest")
+    },
     "EmbedLayerNormalization": (
         "EmbedLayerNormalization",
         [
@@ -174,6 +233,12 @@ def test_packed_heads():
     expected = run_node("MultiHeadAttention", parts, HEADS, domain=MICROSOFT, backend="oracle")
     for inputs in ([packed], [X, packed[:, :, :, 1:]]):
         assert_same(run_node("MultiHeadAttention", inputs, HEADS, domain=MICROSOFT), expected)
+
+
+def test_a_quantized_lookup_gives_zeros_out_of_range(backend):
+    inputs = [np.full((2, 8), 0xAA, np.uint8), np.array([-3, -2, 1, 2]), np.float32([[1], [3]])]
+    (y,) = run_node("GatherBlockQuantized", inputs, {"block_size": 16}, domain=MICROSOFT, backend=backend)
+    assert_same(y, np.float32([[0], [2], [6], [0]]).repeat(16, 1))
 
 
 REFUSALS = {

@@ -102,3 +102,30 @@ def causal_conv_with_state(
     if bias is not None:
         y += bias[:, None]
     return y if activation == "none" else swish(y), joined[:, :, length:]
+
+
+@kernel("CausalConvWithState", domain="com.microsoft")
+def causal_conv_in_layout(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    past_state: Array | None = None,
+    *,
+    activation: str = "none",
+    channels_last: int = 0,
+    dilation: int = 1,
+    ndim: int = 1,
+    state_window: int = 0,
+) -> tuple[Array, ...]:
+    """With `channels_last`, the positions come second, and any axes after them are the channels."""
+    check_choice("ndim", ndim, [1])
+    check_choice("state_window", state_window, [0])
+    if not channels_last:
+        return causal_conv_with_state(x, weight, bias, past_state, activation=activation, dilation=dilation)
+
+    def channels_first(each: Array) -> Array:
+        return each.reshape(*each.shape[:2], math.prod(each.shape[2:])).swapaxes(1, 2)
+
+    past = None if past_state is None else channels_first(past_state)
+    results = causal_conv_with_state(channels_first(x), weight, bias, past, activation=activation, dilation=dilation)
+    return tuple(each.swapaxes(1, 2).reshape(len(x), each.shape[2], *x.shape[2:]) for each in results)

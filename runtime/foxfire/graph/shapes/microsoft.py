@@ -102,7 +102,7 @@ def self_attention(site: Site) -> None:
 @rule("MultiHeadAttention", _DOMAIN)
 def multi_head_attention(site: Site) -> None:
     heads = site.attribute("num_heads")
-    if not (site.has(1) and site.has(2)):  # They are packed into one input.
+    if not (site.has(1) and site.has(2)) or site.has(8):  # They are packed into one input, or the cache is fixed.
         raise UnknownError
     query, key, value = (by_head(site, index, heads) for index in range(3))
     batch, _, length, size = query
@@ -124,8 +124,11 @@ def group_query_attention(site: Site) -> None:
     batch, _, length, size = by_head(site, 0, heads if site.has(1) else heads + 2 * shared)
     value = by_head(site, 2, shared)[3] if site.has(2) else size
     _like(site, 0, (batch, length, heads * value))
-    for width in (size, value):
-        site.output((batch, shared, None, width), dtype=site.info(0).dtype)
+    for width, past_at, side in ((size, 3, "k"), (value, 4, "v")):
+        if site.attribute(f"{side}_quant_type", "NONE") == "NONE":
+            site.output((batch, shared, None, width), dtype=site.info(0).dtype)
+        else:
+            site.output((batch, shared, None, None), dtype=site.info(past_at).dtype)
     site.mark_incomplete()
 
 
@@ -285,3 +288,10 @@ def crop_and_resize(site: Site) -> None:
         if dim is not None:
             site.require_nonnegative(dim - 1, "crop_size must be positive, got {}", dim)
     site.output((boxes, site.shape(0, 4)[1], *size), dtype=site.info(0).dtype)
+
+
+@rule("MoE QMoE", _DOMAIN)
+def mixture_of_experts(site: Site) -> None:
+    """Only the kernel checks that the experts' layers fit each other."""
+    _like(site, 0, site.shape(0))
+    site.mark_incomplete()

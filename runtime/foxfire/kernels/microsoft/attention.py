@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.errors import FoxfireError, Status
 from foxfire.kernels.attention import (
     angles_at,
     attention_weights,
@@ -17,22 +16,14 @@ from foxfire.kernels.attention import (
     rotate,
     shared_product,
     similarities,
-    soft_cap,
     split_heads,
     within_window,
 )
 from foxfire.kernels.checks import check_broadcasts_to, check_range, check_rank, check_shape
-from foxfire.kernels.common import check_choice, full, in_float32, invalid_value, mismatch, scalar
+from foxfire.kernels.common import check_choice, in_float32, mismatch, scalar
 from foxfire.kernels.linalg import matmul
 from foxfire.kernels.microsoft import microsoft_kernel
-from foxfire.kernels.microsoft.fused import simplified_layer_normalization
 from foxfire.kernels.microsoft.quantized import dynamic_product
-
-
-def _refuse_inputs(**inputs: Array | None) -> None:
-    for name, value in inputs.items():
-        if value is not None:
-            raise FoxfireError(Status.UNSUPPORTED_OPERATOR, f"the input {name} is not supported")
 
 
 def _unpadded(mask: Array, batch: int, keys: int) -> Array:
@@ -153,7 +144,6 @@ def multi_head_attention(
     num_heads: int,
     **options: Any,
 ) -> tuple[Array, Array, Array, Array]:
-    _refuse_inputs(past_sequence_length=past_length, cache_indirection=cache_indirection)
     parts = [each for each in (query, key, value) if each is not None]
     if len(parts) < 3:  # The last one holds those that are left out.
         check_shape("a packed input", parts[-1], None, None, num_heads, 4 - len(parts), None)
@@ -165,10 +155,33 @@ def multi_head_attention(
         biases = np.split(bias, np.cumsum(widths[:2]))
         parts = [each if each.ndim == 4 else each + own for each, own in zip(parts, biases, strict=True)]
     q, k, v = (split_heads("an input", each, num_heads) for each in parts)
-    return _attend(q, k, v, mask, attention_bias, (past_key, past_value), **options)
+    if past_length is None or past_key is None or past_value is None:
+        return _attend(q, k, v, mask, attention_bias, (past_key, past_value), **options)
+    # The caches have a fixed size, and only their first places are filled.
+    check_shape("past_key", past_key, *k.shape[:2], None, k.shape[3])
+    check_shape("past_value", past_value, *past_key.shape[:3], v.shape[3])
+    check_range("past_sequence_length", past_length, past_key.shape[2] - k.shape[2] + 1)
+    filled = scalar(past_length, "past_sequence_length")
+    past = [_of_beams(each[:, :, :filled], cache_indirection) for each in (past_key, past_value)]
+    y, _, _, scores = _attend(q, k, v, mask, attention_bias, past, **options)
+    keys, values, new = past_key.copy(), past_value.copy(), slice(filled, filled + k.shape[2])
+    keys[:, :, new], values[:, :, new] = k, v
+    return y, keys, values, scores
 
 
-def _token_positions(positions: Array, length: int) -> Array:
+def _of_beams(past: Array, beams: Array | None) -> Array:
+    """Each beam's own history, when `beams` [batch, beam, position] says which beam's cache holds each token."""
+    if beams is None:
+        return past
+    check_rank("cache_indirection", beams, 3)
+    (batch, width), filled = beams.shape[:2], past.shape[2]
+    if batch * width != len(past) or beams.shape[2] < filled:
+        raise mismatch(f"cache_indirection of shape {list(beams.shape)} does not fit a past of {list(past.shape)}")
+    rows = check_range("beam", beams[:, :, :filled], width) + width * np.arange(batch)[:, None, None]
+    return past[rows.reshape(len(past), filled), :, np.arange(filled)].swapaxes(1, 2)
+
+
+def token_positions(positions: Array, length: int) -> Array:
     """A single number is the position of the first token."""
     return positions.reshape(1, 1) + np.arange(length) if positions.size == 1 else positions
 
@@ -189,92 +202,7 @@ def rotary_embedding(
 ) -> Array:
     check_rank("cos_cache", cos, 2)
     heads = split_heads("input", x, num_heads or x.shape[-1] // max(2 * cos.shape[1], 1))
-    cos, sin = angles_at(cos, sin, _token_positions(positions, heads.shape[2]))
+    cos, sin = angles_at(cos, sin, token_positions(positions, heads.shape[2]))
     pairs = slice(rotary_embedding_dim // 2 or None)
     y = rotate(heads, cos[..., pairs], sin[..., pairs], interleaved)
     return merge_heads(y) if x.ndim == 3 else y
-
-
-def _written_cache(past: Array | None, new: Array, starts: Array, total: int) -> Array:
-    """A cache with each sequence's past, then its new tokens, then zeros."""
-    batch, heads, length, size = new.shape
-    check_shape("a past cache", past, batch, heads, None, size)
-    held = 0 if past is None else past.shape[2]
-    check_range("past length", starts, held + 1)
-    cache = full((batch, heads, max(total, held), size), 0, new.dtype)
-    if past is not None:
-        np.copyto(cache[:, :, :held], past, where=np.arange(held)[:, None] < starts.reshape(-1, 1, 1, 1))
-    cache[np.arange(batch)[:, None], :, starts[:, None] + np.arange(length)] = new.swapaxes(1, 2)
-    return cache
-
-
-@microsoft_kernel("GroupQueryAttention")
-@in_float32
-def group_query_attention(
-    query: Array,
-    key: Array | None,
-    value: Array | None,
-    past_key: Array | None,
-    past_value: Array | None,
-    last_keys: Array,
-    total_length: Array,
-    cos: Array | None = None,
-    sin: Array | None = None,
-    positions: Array | None = None,
-    attention_bias: Array | None = None,
-    head_sink: Array | None = None,
-    k_scale: Array | None = None,
-    v_scale: Array | None = None,
-    q_norm: Array | None = None,
-    k_norm: Array | None = None,
-    *,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    local_window_size: int = -1,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    smooth_softmax: int = -1,
-    softcap: float = 0.0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    sliding_window_cache: int = 0,
-) -> tuple[Array, ...]:
-    _refuse_inputs(k_scale=k_scale, v_scale=v_scale)
-    check_choice("the cache's quantization", (k_quant_type, v_quant_type), [("NONE", "NONE")])
-    check_choice("sliding_window_cache", sliding_window_cache, [0])
-    check_choice("qk_output", qk_output, [0])
-    if key is None or value is None:
-        q, k, v = np.split(split_heads("query", query, num_heads + 2 * kv_num_heads), [num_heads, -kv_num_heads], 1)
-    else:
-        q = split_heads("query", query, num_heads)
-        k, v = split_heads("key", key, kv_num_heads), split_heads("value", value, kv_num_heads)
-    check_heads(q, k, v)
-    length, total = q.shape[2], scalar(total_length, "total_sequence_length")
-    ends = check_range("seqlens_k", last_keys.ravel(), total).astype(np.int64) + 1
-    check_shape("seqlens_k", ends, len(q))
-    is_first_prompt = length == total  # Its sequences are padded on the right, and have no past.
-    starts = np.zeros_like(ends) if is_first_prompt else ends - length
-    if q_norm is not None and k_norm is not None:
-        q = simplified_layer_normalization(q, q_norm, epsilon=qk_norm_epsilon)[0]
-        k = simplified_layer_normalization(k, k_norm, epsilon=qk_norm_epsilon)[0]
-    if do_rotary:
-        if cos is None or sin is None:
-            raise invalid_value("do_rotary needs cos_cache and sin_cache")
-        places = starts[:, None] + np.arange(length) if positions is None else _token_positions(positions, length)
-        q, k = (rotate(each, *angles_at(cos, sin, places), rotary_interleaved) for each in (q, k))
-    keys, values = _written_cache(past_key, k, starts, total), _written_cache(past_value, v, starts, total)
-    scores = soft_cap(similarities(q, keys[:, :, :total], scale or None), softcap)
-    if attention_bias is not None:
-        check_broadcasts_to("attention_bias", attention_bias[..., :total], scores.shape)
-        scores += attention_bias[..., :total]
-    window = within_window(scores, starts, local_window_size - 1, 0 if causal else -1)
-    scores = hide(scores, window & (np.arange(total) < ends.reshape(-1, 1, 1, 1)))
-    if head_sink is not None or smooth_softmax == 1:  # One more key, which takes weight and has no value.
-        check_shape("head_sink", head_sink, num_heads)
-        sink = np.zeros((), scores.dtype) if head_sink is None else head_sink[:, None, None]
-        scores = np.concatenate([scores, np.broadcast_to(sink, (*scores.shape[:3], 1))], 3)
-    return merge_heads(shared_product(attention_weights(scores)[..., :total], values[:, :, :total])), keys, values

@@ -23,7 +23,7 @@ _NF4 = [
 _CODEBOOKS = (np.concatenate([_FP4, -_FP4]), np.array(_NF4, np.float32))
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
+def unpacked(packed: Array, bits: int) -> Array:
     """The codes along the last axis as float32, from the low bits of each byte upwards."""
     codes = (np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1).astype(np.float32)
     return codes.take(packed, 0).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
@@ -35,7 +35,7 @@ def _in_rows(name: str, x: Array, rows: int, columns: int) -> Array:
     return x.reshape(rows, columns)
 
 
-def _product(a: Array, weights: Callable[[slice], Array], depth: int, outputs: int) -> Array:
+def sliced_product(a: Array, weights: Callable[[slice], Array], depth: int, outputs: int) -> Array:
     """`weights` gives the rows [output, depth] of some outputs."""
     check_shape("A", a, *a.shape[:-1], depth)
     y, at_once = full((*a.shape[:-1], outputs), 0, a.dtype), max(1, _WEIGHTS_AT_ONCE // depth)
@@ -73,11 +73,11 @@ def matmul_n_bits(
     if zeros is None:
         zeros = np.broadcast_to(np.float32(1 << bits - 1), scales.shape)
     elif zeros.dtype == np.uint8:
-        zeros = _unpacked(_in_rows("zero_points", zeros, N, -(-blocks * bits // 8)), bits)[:, :blocks]
+        zeros = unpacked(_in_rows("zero_points", zeros, N, -(-blocks * bits // 8)), bits)[:, :blocks]
     zeros = _in_rows("zero_points", zeros, N, blocks)
 
     def weights(rows: slice) -> Array:
-        codes = _unpacked(packed[rows], bits)
+        codes = unpacked(packed[rows], bits)
         if groups is not None:
             owners = check_range("group", groups[:K], blocks)
             return (codes[:, :K] - zeros[rows, owners]) * scales[rows, owners]
@@ -86,7 +86,7 @@ def matmul_n_bits(
         by_block *= scales[rows, :, None]
         return codes[:, :K]
 
-    y = _product(a, weights, K, N)
+    y = sliced_product(a, weights, K, N)
     return y if bias is None else y + bias
 
 
@@ -117,7 +117,7 @@ def matmul_bnb4(
         codes = packed[places >> 1] >> (~places & 1) * 4 & 15
         return (_CODEBOOKS[quant_type][codes] * scales[places // block_size]).reshape(-1, K)
 
-    return _product(a, weights, K, N)
+    return sliced_product(a, weights, K, N)
 
 
 @microsoft_kernel("GatherBlockQuantized")
@@ -146,7 +146,7 @@ def gather_block_quantized(
 
     def taken(x: Array, places: Array) -> Array:
         x = x.take(places, gathered)
-        return _unpacked(x, bits) if x.dtype == np.uint8 else x.astype(np.float32)
+        return unpacked(x, bits) if x.dtype == np.uint8 else x.astype(np.float32)
 
     codes = taken(data, wanted)
     blocks = -(-(size if blocked == gathered else codes.shape[blocked]) // block_size)
