@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -95,9 +95,10 @@ def default_tolerance(function: Function) -> float:
 
 
 def verify(function: Function, feed: Values, got: Values) -> None:
-    """Raise unless `got` is what the interpreter answers to `feed`. Outputs that are random are not compared."""
+    """Raise unless `got` is what the graph as written gives on the interpreter. Random outputs are not compared."""
+    reference = replace(function, as_written=True)
     with HostManager(["interpreter"]) as host:
-        oracle = host.add(function, name="verify")
+        oracle = host.add(reference, name="verify")
         try:
             expected, again = oracle.run(feed), oracle.run(feed)
         except FoxfireError as refusal:
@@ -106,7 +107,7 @@ def verify(function: Function, feed: Values, got: Values) -> None:
     for name, value in expected.items():
         error = relative_error(got[name], value)
         if error > tolerance and relative_error(again[name], value) <= tolerance:
-            found = first_divergence(Side(function, ["cpu"], feed), Side(function, ["interpreter"], feed), tolerance)
+            found = first_divergence(Side(function, ["cpu"], feed), Side(reference, ["interpreter"], feed), tolerance)
             message = f"output {name!r} is off by {error:.2g} from the interpreter's, and {tolerance:g} is allowed"
             raise FoxfireError(Status.INTERNAL_ERROR, f"{message}; it starts at {found}" if found else message)
 
@@ -125,4 +126,4 @@ def _exposing(function: Function, names: Sequence[str]) -> Function:
     copy, wanted = copy_function(function), set(names)
     values = [value for node in copy.graph for value in node.outputs]
     copy.graph.outputs.extend([value for value in values if value.name in wanted and not value.is_graph_output()])
-    return publish(copy.model, copy.defaults)
+    return publish(copy.model, copy.defaults, as_written=function.as_written)

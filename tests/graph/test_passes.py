@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -33,7 +35,12 @@ def graph(body, outputs="y", functions=""):
 
 def run_as_written(function, feed):
     names = [spec.name for spec in function.outputs]
-    return list(create_backend("interpreter", 1).compile(function).run(feed, names, RunContext()).values())
+    return list(
+        create_backend("interpreter", 1)
+        .compile(replace(function, as_written=True))
+        .run(feed, names, RunContext())
+        .values()
+    )
 
 
 def op_types(function):

@@ -26,10 +26,19 @@ def feed_of(rows, length, seed=0):
     return {name: rng.standard_normal((rows, length, WIDTH), np.float32) for name in ("a", "b")}
 
 
+def picked(model, x):
+    """One position of x, as a classifier takes its token."""
+    axis, position = model.rng.randrange(len(model.shapes[x])), model.rng.choice([0, -1, 1])
+    if model.rng.random() < 0.7:
+        return model.node(f"Gather<axis={axis}>", x, model.rng.choice([position, [position]]))
+    return model.node("Slice", x, [position], [position + 1 or 2**63 - 1], [axis])
+
+
 class RandomModel:
     """Grows a graph by steps that its example input survives."""
 
-    def __init__(self, rng, steps):
+    def __init__(self, rng, steps, declared=("N,S", "N,S")):
+        self.declared = dict(zip("ab", declared, strict=True))
         self.rng, self.lines, self.weights = rng, [], {}
         self.example = feed_of(2, 3)
         self.shapes = {name: array.shape for name, array in self.example.items()}
@@ -40,16 +49,20 @@ class RandomModel:
     def last(self):
         return next(reversed(self.shapes))
 
+    def proto(self, *outputs):
+        inputs = ", ".join(f"float[{dims},{WIDTH}] {name}" for name, dims in self.declared.items())
+        results = {f"y{index}": name for index, name in enumerate(outputs)}
+        body = [*self.lines, *(f"{result} = Identity({name})" for result, name in results.items())]
+        return parse_model(f"g ({inputs}) => ({', '.join(results)}) {{ {' '.join(body)} }}", **self.weights)
+
     def function(self, output=None):
-        signature = f"g (float[N,S,{WIDTH}] a, float[N,S,{WIDTH}] b) => (y)"
-        text = f"{signature} {{ {' '.join(self.lines)} y = Identity({output or self.last}) }}"
-        return load(parse_model(text, **self.weights))
+        return load(self.proto(output or self.last))
 
     def grow(self, step):
         kept = len(self.lines)
         name = step(self.last if self.rng.random() < 0.85 else self.rng.choice(list(self.shapes)))
         results = interpret(self.function(name), self.example)
-        if results and results[0].ndim and 0 < results[0].size < 2000:
+        if results and results[0].ndim and results[0].dtype == np.float32 and 0 < results[0].size < 2000:
             self.shapes[name] = results[0].shape
         else:
             del self.lines[kept:]

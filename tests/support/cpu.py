@@ -16,6 +16,7 @@ from foxfire.backends.cpu.program import arena, resources
 from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from foxfire.passes import optimize
+from tests.support.graphs import as_written
 
 _HOST = host_target()
 _NARROWER = {4: ("x86-64", "+sse2"), 8: ("haswell", "+avx,+avx2,+fma,+f16c")}
@@ -65,7 +66,7 @@ class Compiled:
         for node, verdict in self.assessment.verdicts.items():
             assert verdict.support is Support.NATIVE or node.op_type in emulated, f"{node.op_type}: {verdict.reason}"
         self.names = [spec.name for spec in function.outputs]
-        self._oracle = create_backend("interpreter", 1).compile(load(model))
+        self._oracle = create_backend("interpreter", 1).compile(as_written(model))
         self._executable = backend.compile(function)
 
     def run(self, feed, context=None, names=None):

@@ -1,6 +1,7 @@
 """Makes small models and runs them."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import onnx.parser
@@ -9,6 +10,8 @@ from onnx import helper, numpy_helper
 
 import foxfire
 from foxfire.dtypes import type_code
+from foxfire.graph.loader import load
+from foxfire.host.manager import HostManager
 
 OPSET = 21
 _OTHER_OPSETS = {"ai.onnx.ml": 3}
@@ -71,16 +74,34 @@ def node_model(op_type, inputs, attributes=None, *, opset=None, domain="", outpu
     return make_model([node], feed, results, weights, opsets=opset and {domain: opset}, dynamic=dynamic), feed
 
 
-def run_model(model, feed=None, backend="interpreter"):
-    """The list of all outputs. `backend` may also be "oracle", which is ONNX Runtime without its rewrites."""
-    if backend == "oracle":
-        import onnxruntime
+def oracle_session(model):
+    import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-        return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feed or {})
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def as_written(model):
+    """A Function that nothing will simplify."""
+    return replace(load(model), as_written=True)
+
+
+def run_model(model, feed=None, backend="interpreter"):
+    """The list of all outputs.
+
+    `backend` may also be "oracle", which is ONNX Runtime without its rewrites, or "reference", which is the
+    interpreter without ours.
+    """
+    if backend == "oracle":
+        return oracle_session(model).run(None, feed or {})
+    if backend == "reference":
+        with HostManager(["interpreter"]) as host:
+            network = host.add(as_written(model), name="reference")
+            results = network.run(feed or {})
+            return [results[spec.name] for spec in network.outputs]
     with foxfire.Session(model, backend) as session:
         return session.run(None, feed or {})
 

@@ -28,6 +28,10 @@ class Flow(NamedTuple):
         labels = self.inputs[index] if index < len(self.inputs) else ()
         return labels[axis] if axis < len(labels) else None
 
+    def output_label(self, index: int, axis: int) -> Hashable:
+        labels = self.outputs[index] if index < len(self.outputs) else ()
+        return labels[axis] if axis < len(labels) else None
+
     def input_axes(self, index: int, label: Hashable) -> list[int]:
         return _axes_with(self.inputs, index, label)
 
@@ -172,7 +176,14 @@ def _where_unchanged(view: _View) -> Flow:
 def _resize(view: _View) -> Flow:
     # Cropping, and this old mode, move the samples of an axis whose length stays.
     mode = view.node.attributes.get_string("coordinate_transformation_mode", "")
-    return _OPAQUE if mode.startswith("tf_") else _where_unchanged(view)
+    if mode.startswith("tf_"):
+        return _OPAQUE
+    # So does a scale of 1.2 on an axis of 3, which only a fixed length can hide.
+    (labels,), _ = _where_unchanged(view)
+    has_sizes = view.dims[3:] not in ([], [()], [(0,)])
+    return view.shared(
+        [label if has_sizes or not isinstance(view.result[axis], int) else None for axis, label in enumerate(labels)]
+    )
 
 
 @_rule("Trilu")
@@ -207,7 +218,9 @@ def _gather_nd(view: _View) -> Flow:
 @_rule("MatMulIntegerToFloat", "com.microsoft")
 def _matmul(view: _View) -> Flow:
     right_at = 3 if view.node.op_type == "QLinearMatMul" else 1
-    left_scales = {"MatMulInteger": [2], "QLinearMatMul": [1, 2], "MatMulIntegerToFloat": [2, 4]}.get(view.node.op_type)
+    left_scales = {"MatMulInteger": [2], "QLinearMatMul": [1, 2, 6, 7], "MatMulIntegerToFloat": [2, 4]}.get(
+        view.node.op_type
+    )
     left_rank, right_rank = view.ranks[0], view.ranks[right_at]
     batch = range(max(left_rank, right_rank, 2) - 2)
     rows, columns = ["rows"] * (left_rank > 1), ["columns"] * (right_rank > 1)
@@ -215,7 +228,13 @@ def _matmul(view: _View) -> Flow:
     if left_scales is None:
         return Flow([left, [*_aligned(batch, max(right_rank - 2, 0)), None, *columns]], [[*batch, *rows, *columns]])
     one_scale = all(dim == 1 for index in left_scales if index < len(view.dims) for dim in view.dims[index])
-    return Flow([left], [[*batch, *rows]]) if one_scale and right_rank <= 2 else _OPAQUE
+    if not one_scale or right_rank > 2:
+        return _OPAQUE
+    inputs: list[Labels] = [left]
+    if view.node.op_type == "MatMulIntegerToFloat":  # The right scale and the bias broadcast over the result.
+        result = [*batch, *rows, *[None] * len(columns)]
+        inputs += [_aligned(result, rank) if index in (3, 6) else () for index, rank in enumerate(view.ranks) if index]
+    return Flow(inputs, [[*batch, *rows]])
 
 
 @_rule("Gemm")
@@ -300,12 +319,13 @@ def _along_last(view: _View) -> Flow:
 @_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization", "com.microsoft")
 def _skip_layer_norm(view: _View) -> Flow:
     labels = view.all_but([view.rank - 1])
-    return Flow([labels, _aligned(labels, view.ranks[1])], [labels] * 4)
+    return Flow([_aligned(labels, rank) for rank in view.ranks], [labels] * 4)
 
 
 @_rule("EmbedLayerNormalization", "com.microsoft")
 def _embed_layer_norm(view: _View) -> Flow:
-    return Flow([[0], [0], *[()] * 5, [0], [0] * (view.ranks[8:] == [2])], [[0]] * 3)
+    gamma, beta = (_aligned([0, None, None], rank) for rank in view.ranks[5:7])
+    return Flow([[0], [0], (), (), (), gamma, beta, [0], [0] * (view.ranks[8:] == [2])], [[0]] * 3)
 
 
 @_rule("Attention MultiHeadAttention", "com.microsoft")

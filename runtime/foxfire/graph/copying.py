@@ -1,6 +1,7 @@
 """Copies graphs. Tensors are shared, never copied."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -68,4 +69,4 @@ def model_like(function: Function, graph: ir.Graph) -> ir.Model:
 def copy_function(function: Function) -> Function:
     """A copy that may be edited until it is published."""
     model = model_like(function, Copier().graph(function.graph))
-    return Function(model, function.inputs, function.outputs, function.defaults)
+    return replace(function, model=model)

@@ -42,7 +42,7 @@ class Cuts:
         for original, copy in zip(inputs, piece.graph.inputs, strict=True):
             if original.producer() is not None:
                 self._declare(copy, original)
-        return publish(piece.model, {})
+        return publish(piece.model, {}, as_written=piece.as_written)
 
     def _declare(self, copy: ir.Value, original: ir.Value) -> None:
         """A backend trusts its inputs' declarations, so at a cut they say only what the analysis found."""

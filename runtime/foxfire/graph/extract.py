@@ -25,4 +25,4 @@ def extract(
         name=function.graph.name,
         opset_imports=dict(function.model.opset_imports),
     )
-    return publish(model_like(function, graph), function.defaults)
+    return publish(model_like(function, graph), function.defaults, as_written=function.as_written)

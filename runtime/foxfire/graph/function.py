@@ -15,13 +15,15 @@ class Function:
     """A graph whose nodes are sorted and uniquely named. It is not changed once published.
 
     A constant is a value with `const_value`. `inputs` and `outputs` follow the graph's, and `defaults` holds a
-    value for each input that may be left out.
+    value for each input that may be left out. One that is to run `as_written` is a reference for others, so neither
+    the passes nor a backend may simplify it.
     """
 
     model: ir.Model
     inputs: tuple[ValueSpec, ...]
     outputs: tuple[ValueSpec, ...]
     defaults: Mapping[str, Value] = field(default_factory=dict)
+    as_written: bool = False
 
     @property
     def graph(self) -> ir.Graph:
@@ -32,14 +34,14 @@ class Function:
         return node.version or self.model.opset_imports.get(node.domain, 1)
 
 
-def publish(model: ir.Model, defaults: Mapping[str, Value]) -> Function:
+def publish(model: ir.Model, defaults: Mapping[str, Value], *, as_written: bool = False) -> Function:
     """The Function of a finished model. Defaults for inputs that it lacks are dropped."""
     kept = {str(value.name): defaults[str(value.name)] for value in model.graph.inputs if value.name in defaults}
 
     def specs(values: Iterable[ir.Value]) -> tuple[ValueSpec, ...]:
         return tuple(ValueSpec(str(v.name), value_type(v.type, v.shape), v.name not in kept) for v in values)
 
-    return Function(model, specs(model.graph.inputs), specs(model.graph.outputs), kept)
+    return Function(model, specs(model.graph.inputs), specs(model.graph.outputs), kept, as_written)
 
 
 def constant(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:

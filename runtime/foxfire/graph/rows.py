@@ -12,7 +12,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from foxfire.graph.axes import flow
-from foxfire.graph.function import Function, all_graphs, place, reads, small_constant, subgraphs
+from foxfire.graph.function import Function, all_graphs, needed_nodes, place, reads, small_constant, subgraphs
 from foxfire.graph.shapes import Shapes, analyze, axes_of, slice_steps
 from foxfire.graph.symbolic import Dim, Expr, exact_div, is_nonnegative, product, symbol, symbols_of
 
@@ -69,19 +69,22 @@ def why_not_batchable(function: Function) -> str | None:
             return f"input {spec.name!r} is not declared as a tensor with a first axis"
         if isinstance(spec.shape[0], int) and spec.shape[0] >= 0:
             return f"input {spec.name!r} fixes its first dimension at {spec.shape[0]}"
-    walk = _Walk(analyze(function, _ROWS))
+    walk = _Walk(analyze(function, _ROWS), function.graph)
     for value, spec in zip(function.graph.inputs, function.inputs, strict=True):
         walk.states[value] = _Rows(0) if spec.required else _Kind.SHARED
     walk.visit(function.graph)
-    return next(filter(None, map(walk.why_not_split, function.graph.outputs)), None)
+    return next(filter(None, map(walk.why_not_split, function.graph.outputs)), walk.doubt)
 
 
 class _Walk:
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, graph: ir.Graph) -> None:
         self.shapes = shapes
+        self._inputs = set(graph.inputs)
         self.states: dict[ir.Value, _State] = {}
         # Integers that, but for their `step`, lie from 0 up to this.
         self.ceilings: dict[ir.Value, Dim] = {}
+        # Even the shapes after such a node are uncertain, so it forbids batching wherever it stands.
+        self.doubt: str | None = None
         self._counted: dict[Dim, bool] = {}
 
     def state(self, value: ir.Value | None) -> _State:
@@ -91,11 +94,17 @@ class _Walk:
         return () if value is None else self.shapes[value].shape or ()
 
     def counts(self, *dims: Dim) -> bool:
-        """Whether any depends on the number of rows."""
+        """Whether any depends on the number of rows, or on what they hold, as the length of NonZero's result does."""
         for dim in dims:
             if isinstance(dim, Expr) and dim not in self._counted:
-                self._counted[dim] = _ROWS in symbols_of(dim)
+                self._counted[dim] = any(map(self._comes_from_rows, symbols_of(dim)))
         return any(self._counted.get(dim, False) for dim in dims)
+
+    def _comes_from_rows(self, size: Expr) -> bool:
+        if size == _ROWS:
+            return True
+        value, _ = self.shapes.sources[size]
+        return value not in self._inputs and self.state(value) is not _Kind.SHARED
 
     def why_not_split(self, value: ir.Value) -> str | None:
         state = self.state(value)
@@ -108,7 +117,7 @@ class _Walk:
         return f"{where}output {value.name!r} does not have one entry for each row along its first axis"
 
     def visit(self, graph: ir.Graph) -> None:
-        for node in (each for each in graph if each.outputs):
+        for node in needed_nodes(graph, graph.outputs):
             self._note_ceiling(node)
             try:
                 states = self._outputs(node)
@@ -118,6 +127,8 @@ class _Walk:
 
     def _outputs(self, node: ir.Node) -> Sequence[_State]:
         contents = [self.shapes[value].contents for value in node.outputs]
+        if self._assumes_a_number_of_rows(node):
+            self.doubt = self.doubt or f"{place(node)}: the shape of its result depends on the number of rows"
         if self.shapes.has_rule(node) and None not in contents:
             return [_Kind.COUNT if self.counts(*each or ()) else _Kind.SHARED for each in contents]
         states = list(map(self.state, reads(node)))
@@ -146,6 +157,16 @@ class _Walk:
         if operator not in _MOVERS and any(state.step != 0 for state in batched.values()):
             return [self._addressing(node, operator, batched)]
         return [self._reshaped(node, batched)] if operator in _RESHAPES else self._carried(node, batched)
+
+    def _assumes_a_number_of_rows(self, node: ir.Node) -> bool:
+        """Whether what the analysis says of the node may be true of a request, and false of a batch."""
+        for guard in self.shapes.guards(node):
+            if guard.assumed and not guard.mild and self.counts(guard.dim):
+                for_each_row = exact_div(guard.dim, _ROWS)
+                holds_for_any = guard.kind == "nonnegative" and is_nonnegative(guard.dim + 1 - _ROWS)
+                if not holds_for_any and (for_each_row is None or self.counts(for_each_row)):
+                    return True
+        return False
 
     def _require_rows(self, value: ir.Value, rows: _Rows) -> _Rows:
         shape = self.shape(value)

@@ -6,8 +6,9 @@ from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
 from foxfire.passes import folding, fusing, inlining, labels, recomposing, reshaping, simplifying
 from foxfire.passes.driver import Rewriter, remove_dead_code
+from foxfire.passes.float16 import carry_float32
 from foxfire.passes.gradients import expand_gradients
-from foxfire.passes.narrow import narrow
+from foxfire.passes.picks import hoist_picks
 from foxfire.passes.scan_outputs import declare_scan_outputs
 
 __all__ = ["optimize"]
@@ -16,21 +17,30 @@ __all__ = ["optimize"]
 _MAX_ROUNDS = 4
 
 
-def optimize(function: Function, keep: Collection[str] = ()) -> Function:
+def optimize(function: Function, keep: Collection[str] = (), *, round_float16: bool = True) -> Function:
     """A Function with the same inputs and outputs, whose nodes keep the names of their `origins`.
 
     It reads no large weight, so a model without its weights is rewritten in the same way. The nodes named in
-    `keep` are not merged with others.
+    `keep` are not merged with others. Without `round_float16`, float16 passes from node to node as float32.
+    A Function that is to run `as_written` only has its calls, and its operators without a kernel, spelled out.
     """
     rewriter = Rewriter(copy_function(expand_gradients(function)), keep)
-    result = rewriter.function
-    remove_dead_code(result.graph)
+    remove_dead_code(rewriter.function.graph)
     inlining.inline_functions(rewriter)
+    rewriter.sweep([inlining.lift_constant, inlining.expand_operator])
+    if not round_float16:
+        carry_float32(rewriter)
+    if not function.as_written:
+        _simplify(rewriter)
+    declare_scan_outputs(rewriter.function)
+    return rewriter.function
+
+
+def _simplify(rewriter: Rewriter) -> None:
+    result = rewriter.function
     budget = folding.Budget(result)
     rules = [
-        inlining.lift_constant,
         inlining.take_branch,
-        inlining.expand_operator,
         simplifying.skip_identity,
         simplifying.skip_cast,
         simplifying.skip_dropout,
@@ -48,10 +58,8 @@ def optimize(function: Function, keep: Collection[str] = ()) -> Function:
         if not rewriter.sweep(rules):
             break
     simplifying.merge_twins(rewriter)
-    narrow(result)
+    hoist_picks(rewriter)
     remove_dead_code(result.graph)
-    declare_scan_outputs(result)
-    return result
 
 
 def _reads_dimensions(function: Function) -> bool:

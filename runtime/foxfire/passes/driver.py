@@ -6,7 +6,7 @@ graph: it builds nodes and constants that belong to none, and the driver splices
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -44,10 +44,21 @@ def rule(*op_types: str, domain: str = "") -> Callable[[Callable[[ir.Node, "Rewr
     return lambda apply: Rule(apply, op_types, domain)
 
 
+def is_operator(node: ir.Node, *op_types: str) -> bool:
+    """Whether it is one of these operators of the default domain."""
+    return not node.domain and node.op_type in op_types
+
+
+def with_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+    """A new node that applies the same operator to other values. It must have no subgraph."""
+    attributes = node.attributes.values()
+    return ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=len(node.outputs), version=node.version)
+
+
 def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
     """The node that computes `value`, if it is that operator of the default domain."""
     node = None if value is None else value.producer()
-    return node if node is not None and (node.domain, node.op_type) == ("", op_type) else None
+    return node if node is not None and is_operator(node, op_type) else None
 
 
 def is_used(value: ir.Value) -> bool:
@@ -78,7 +89,7 @@ class Rewriter:
     def shapes(self) -> Shapes:
         """As of its first use in this sweep. Of later values, it knows those that replace earlier ones."""
         if self._shapes is None:
-            self._shapes = analyze(self.function)
+            self._shapes = analyze(self.function, wary=True)
         return self._shapes
 
     def may_merge(self, *nodes: ir.Node) -> bool:
@@ -111,6 +122,37 @@ class Rewriter:
                 raise error.within(place(node)) from None
 
     def replace(self, node: ir.Node, replacement: Replacement) -> None:
+        """The new nodes stand for this one, and for those that only it needed."""
+        graph, sources = node.graph, reads(node)
+        assert graph is not None
+        new_nodes = self._splice(node, replacement)
+        replaced = [node, *_remove_unused(sources, graph)] if new_nodes else []
+        for new in new_nodes:
+            # The first origin is the one that errors name, and that a device's `ops` must allow.
+            ordered = sorted(replaced, key=lambda each, new=new: each.op_type != new.op_type)  # type: ignore[misc]
+            new.meta["origins"] = tuple(dict.fromkeys(name for each in ordered for name in origins(each)))
+
+    def replace_together(self, replacements: Mapping[ir.Node, Replacement]) -> None:
+        """For replacements that keep the meaning only as a whole: the values between them may change their shapes.
+
+        Each stands for its own node alone. It may read what the replacement of an earlier node makes.
+        """
+        if not replacements:
+            return
+        self._shapes = None
+        self._depths.clear()
+        for node in [node for graph in all_graphs(self.function.graph) for node in graph if node in replacements]:
+            new_nodes = self._splice(node, replacements[node])
+            for new in new_nodes:
+                new.meta["origins"] = origins(node)
+                for value in new.outputs:
+                    value.shape = value.shape if value.is_graph_output() else None
+            if heirs := [new for new in new_nodes if new.op_type == node.op_type]:
+                heirs[-1].name = node.name
+        remove_dead_code(self.function.graph)
+
+    def _splice(self, node: ir.Node, replacement: Replacement) -> list[ir.Node]:
+        """Put the replacement where the node was, and return its new nodes."""
         graph = node.graph
         assert graph is not None
         depth = self._depths.get(node, 0) + 1
@@ -121,14 +163,9 @@ class Rewriter:
         new_nodes = self._adopt_all(node, pairs, graph)
         self._depths.update(dict.fromkeys(new_nodes, depth))
         graph.insert_after(node, new_nodes)
-        sources = reads(node)
         _remove(node)
-        replaced = [node, *_remove_unused(sources, graph)] if new_nodes else []
-        for new in new_nodes:
-            # The first origin is the one that errors name, and that a device's `ops` must allow.
-            ordered = sorted(replaced, key=lambda each, new=new: each.op_type != new.op_type)  # type: ignore[misc]
-            new.meta["origins"] = tuple(dict.fromkeys(name for each in ordered for name in origins(each)))
         self._changes += 1
+        return new_nodes
 
     def _adopt_all(
         self, node: ir.Node, pairs: list[tuple[ir.Value, ir.Value | None]], graph: ir.Graph

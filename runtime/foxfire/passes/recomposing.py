@@ -102,7 +102,7 @@ def _recompose_gelu(node: ir.Node, rewriter: Rewriter) -> Replacement:
 
 def recompose(function: Function) -> Function:
     """The same Function in fewer nodes, for a backend whose cost goes with their number."""
-    if not any(node.op_type in ("Erf", "Sqrt") for node in function.graph):
+    if function.as_written or not any(node.op_type in ("Erf", "Sqrt") for node in function.graph):
         return function
     rewriter = Rewriter(copy_function(function))
     rewriter.sweep([_recompose_layer_normalization, _recompose_gelu])

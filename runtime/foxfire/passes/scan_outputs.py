@@ -11,7 +11,7 @@ def declare_scan_outputs(function: Function) -> None:
     values = [value for graph in all_graphs(function.graph) for node in graph for value in _scan_outputs(node)]
     if not values:
         return
-    shapes = analyze(function)
+    shapes = analyze(function, wary=True)
     for value in values:
         dtype, dims, _ = shapes[value]
         if dtype is not None and value.type is None:

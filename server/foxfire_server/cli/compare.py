@@ -1,6 +1,7 @@
 """`foxfire compare`: two backends on one model, or two versions of a model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,12 @@ if TYPE_CHECKING:
 @options.model_argument
 @options.input_options
 @options.device_option
-@click.option("--reference-device", metavar="SPEC", default="interpreter", help="Where the expected values come from.")
+@click.option(
+    "--reference-device",
+    metavar="SPEC",
+    default="interpreter",
+    help="Where the expected values come from. It runs the graph as written.",
+)
 @click.option(
     "--reference-model",
     metavar="MODEL",
@@ -54,7 +60,7 @@ def command(
         tolerance = max(default_tolerance(function), default_tolerance(original))
     feed = options.gather_inputs(original, inputs, shapes)
     ours = Side(function, devices, _in_precision_of(function, feed) if reference_model else feed, threads)
-    reference = Side(original, [reference_device], feed, threads)
+    reference = Side(replace(original, as_written=True), [reference_device], feed, threads)
     got, expected = ours.run(), reference.run()
     if got.keys() != expected.keys():
         message = f"the models' outputs differ: {sorted(got)} against {sorted(expected)}"

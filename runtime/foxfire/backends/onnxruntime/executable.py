@@ -85,7 +85,7 @@ class Steps:
 
     def _open(self, function: Function, where: str) -> Any:
         try:
-            return self._runtime.open(to_proto(function))
+            return self._runtime.open(to_proto(function), as_written=function.as_written)
         except FoxfireError as error:
             raise error.within(where) from None
 

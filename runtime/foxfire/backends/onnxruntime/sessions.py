@@ -40,10 +40,12 @@ class Runtime:
         self._provider = names[0]
         self._threads = threads
 
-    def open(self, model: onnx.ModelProto, *, probe: bool = False) -> Any:
+    def open(self, model: onnx.ModelProto, *, probe: bool = False, as_written: bool = False) -> Any:
         """A session. One that is only a `probe` starts no threads."""
         options = self._package.SessionOptions()
         options.intra_op_num_threads = 1 if probe else self._threads
+        if as_written:
+            options.graph_optimization_level = self._package.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = _FATAL_ONLY
         options.enable_cpu_mem_arena = False  # An arena would keep memory that no account shows.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -1,6 +1,6 @@
 """Walks a graph, applies each node's rule, and handles the operators that hold subgraphs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
@@ -8,7 +8,7 @@ from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function
 from foxfire.graph.shapes import elementwise, extensions, indexing, layout, microsoft, ml, numeric, series, windows  # noqa: F401
 from foxfire.graph.shapes.element_types import element_type
-from foxfire.graph.shapes.facts import INTEGER_RANGES, Info, Shape, Shapes
+from foxfire.graph.shapes.facts import INTEGER_RANGES, Guard, Info, Shape, Shapes
 from foxfire.graph.shapes.site import OVERFLOW, RULES, Equalities, Site, UnknownError, replaced
 from foxfire.graph.symbolic import Dim, Expr, symbol, symbols_of
 
@@ -21,12 +21,16 @@ _MAX_REPEATED_DEPTH = 2
 Partial = Sequence[Dim | None] | None
 
 
-def analyze(function: Function, rows: Expr | None = None) -> Shapes:
+def analyze(
+    function: Function, rows: Expr | None = None, *, wary: bool = False, trusted: Collection[ir.Node] = ()
+) -> Shapes:
     """Each dynamic dimension of an input has its own symbol; no other declared shape is trusted.
 
     Given `rows`, the answer is only for runs in which that is the first dimension of every required input.
+    A `wary` analysis is for rewrites, after which nothing checks a guard: it makes only mild assumptions, and gives
+    a new symbol to each dimension that would rest on another. Of the `trusted` Reshapes it also believes the -1.
     """
-    analysis = _Analysis(function)
+    analysis = _Analysis(function, wary, trusted)
     for value, spec in zip(function.graph.inputs, function.inputs, strict=True):
         declared = spec.declared
         if declared.kind == "tensor":
@@ -41,8 +45,8 @@ def analyze(function: Function, rows: Expr | None = None) -> Shapes:
 
 
 class _Analysis:
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, wary: bool, trusted: Collection[ir.Node]) -> None:
+        self.function, self.wary, self.trusted = function, wary, trusted
         self.shapes = Shapes(function.graph)
         self.loop_depth = 0
         self.assumptions = 0
@@ -67,7 +71,7 @@ class _Analysis:
 
     def _visit_node(self, node: ir.Node) -> None:
         # What a body proves holds only if it runs, and what it assumes may go unchecked.
-        equalities = self.equalities if node.graph is self.function.graph else {}
+        equalities = self.equalities if node.graph is self.function.graph and not self.wary else {}
         site = Site(node, self.function.opset(node), self.shapes, equalities)
         apply = self.control.get((node.domain, node.op_type)) or RULES.get((node.domain, node.op_type))
         try:
@@ -75,6 +79,8 @@ class _Analysis:
                 apply(site)
         except _NONSENSE:
             site.outputs, site.guards = [], [guard for guard in site.guards if not guard.assumed]
+        if self.wary:
+            _forget_what_is_assumed(site, trusts_filler=node in self.trusted)
         complete = site.complete and bool(site.outputs)
         for index, value in enumerate(node.outputs):
             dtype, shape, contents = site.outputs[index] if index < len(site.outputs) else (None, None, None)
@@ -82,7 +88,9 @@ class _Analysis:
             complete = complete and dtype is not None and shape is not None and None not in shape
             self.define(value, dtype, shape, contents)
         self.shapes.conditions[node] = site.guards
-        self.assumptions += sum(guard.assumed and guard.message != OVERFLOW for guard in site.guards)
+        self.assumptions += sum(
+            guard.assumed and not (guard.mild and guard.message == OVERFLOW) for guard in site.guards
+        )
         if complete:
             self.shapes.parameters[node] = site.parameters
         else:
@@ -176,6 +184,32 @@ class _Analysis:
                 continue
             (axis,) = site.axes([given], len(result.shape) + 1)
             site.output(replaced(result.shape, axis, lengths[-1], *result.shape[axis : axis + 1]), dtype=result.dtype)
+
+
+def _forget_what_is_assumed(site: Site, trusts_filler: bool) -> None:
+    doubts = [guard for guard in site.guards if guard.assumed and not guard.mild]
+    if trusts_filler:
+        doubts = [guard for guard in doubts if guard.filler is None]
+    if not doubts:
+        return
+
+    def rests_on(guard: Guard, axis: int, dim: Dim) -> bool:
+        if guard.filler is not None:
+            return axis == guard.filler
+        # Any entry of a Reshape changes its -1, and an assumption that is always false points at no dimension.
+        if site.node.op_type == "Reshape" or isinstance(guard.dim, int):
+            return True
+        return dim in guard.dims or not symbols_of(guard.dim).isdisjoint(symbols_of(dim))
+
+    def certain(axis: int, dim: Dim | None) -> Dim | None:
+        return None if dim is None or any(rests_on(guard, axis, dim) for guard in doubts) else dim
+
+    site.outputs = [
+        (dtype, shape and [certain(axis, dim) for axis, dim in enumerate(shape)], None)
+        for dtype, shape, _ in site.outputs
+    ]
+    site.guards = [guard for guard in site.guards if guard not in doubts]
+    site.mark_incomplete()
 
 
 def _agreed(a: Partial, b: Partial) -> Partial:

@@ -32,13 +32,19 @@ class Info(NamedTuple):
 
 @dataclass(frozen=True)
 class Guard:
-    """A condition on `dim`. `message` has a `{}` for each of `dims`."""
+    """A condition on `dim`. `message` has a `{}` for each of `dims`.
+
+    An assumption is `mild` if a model can break it and still answer only where the node's input is empty, or a size
+    passes 2**31. If breaking it only changes what Reshape fills in for its -1, `filler` is that axis.
+    """
 
     dim: Dim
     kind: Literal["zero", "nonnegative"]
     status: Status
     message: str
     dims: tuple[Dim, ...] = ()
+    mild: bool = False
+    filler: int | None = None
 
     @property
     def assumed(self) -> bool:

@@ -15,7 +15,7 @@ def _position(site: Site, index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     """An index that may count from the end, clamped between `low` and `high`, which is `size` or one less."""
     if isinstance(index, int) and abs(index) >= _FAR and isinstance(size, Expr):
         if abs(index) < _BEYOND_ANY:
-            site.assume_nonnegative(abs(index) - 1 - size, "an axis of {} is too long to slice", size)
+            site.assume_nonnegative(abs(index) - 1 - size, "an axis of {} is too long to slice", size, mild=True)
         return high if index > 0 else low if high == size else minimum(low, high)
     if high == size and index in (0, size):
         return index

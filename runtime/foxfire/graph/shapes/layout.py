@@ -6,7 +6,6 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.errors import Status
 from foxfire.graph.shapes.facts import Shape, constant_info
 from foxfire.graph.shapes.site import Site, UnknownError, is_part_of, is_small, replaced, rule, static
 from foxfire.graph.symbolic import Dim, Expr, ceil_div, exact_div, if_zero, lower_bound, maximum, operands_of, product
@@ -52,22 +51,22 @@ def reshape(site: Site) -> None:
         others = [dim for dim in target if dim != -1]
         if product(others) == product(shape) == 0:
             raise UnknownError
-        site.assume_nonnegative(product(others) - 1, message, *shape, *given)
+        site.assume_nonnegative(product(others) - 1, message, *shape, *given, mild=True)
         total, divisor = _cancelled(site, shape, others, message, given)
         site.require_zero(total % divisor, message, *shape, *given)
         target[target.index(-1)] = total // divisor
     elif 0 in given and lower_bound(product(shape)) < 1:  # For an empty tensor, the zero may not be a copy.
-        _assume_zero(site, product(shape) - product(target), message, *shape, *given)
+        _assume_if_possible(site, product(shape) - product(target), message, *shape, *given, mild=True)
     else:
         site.require_zero(product(shape) - product(target), message, *shape, *given)
     site.output(target, site.info(0).contents if product(shape) == product(target) else None)
 
 
-def _assume_zero(site: Site, dim: Dim, message: str, *dims: Dim) -> None:
+def _assume_if_possible(site: Site, dim: Dim, message: str, *dims: Dim, mild: bool = False) -> None:
     """An assumption that can never hold would only give the later nodes wrong shapes."""
     if isinstance(dim, int) and dim:
         raise UnknownError
-    site.require_zero(dim, message, *dims, status=Status.UNSUPPORTED_SHAPE)
+    site.assume_zero(dim, message, *dims, mild=mild)
 
 
 def _reshape_entry(site: Site, entry: Dim, axis: int, shape: Shape) -> Dim:
@@ -84,7 +83,8 @@ def _reshape_entry(site: Site, entry: Dim, axis: int, shape: Shape) -> Dim:
     if copies and lower_bound(entry) < 1 and shape[axis : axis + 1] != (entry,):
         copied = shape[axis] if axis < len(shape) else 1
         message = f"entry {axis} of the new shape is computed as 0, which does not stand for an empty dimension"
-        site.require_zero(if_zero(entry, copied, 0), message, status=Status.UNSUPPORTED_SHAPE)
+        is_own = exact_div(product(shape), entry) is not None or any(_is_made_from(dim, entry) for dim in shape)
+        site.assume_zero(if_zero(entry, copied, 0), message, mild=is_own)
     return entry
 
 
@@ -97,7 +97,8 @@ def _cancelled(site: Site, shape: Shape, others: list[Dim], message: str, given:
     for dim, divisor in itertools.product(list(dims), list(divisors)):
         related = isinstance(dim, Expr) and (_is_made_from(dim, divisor) or _is_made_from(divisor, dim))
         if related and dim in dims and divisor in divisors:
-            site.require_zero(dim - divisor, message, *shape, *given, status=Status.UNSUPPORTED_SHAPE)
+            filler = given.index(-1) if _is_made_from(dim, divisor) else None
+            site.assume_zero(dim - divisor, message, *shape, *given, filler=filler)
             site.note_equal(dim, divisor)
             dims.remove(dim)
             divisors.remove(divisor)
@@ -214,6 +215,7 @@ def concat(site: Site) -> None:
     shapes = [site.shape(index) for index in range(len(site.inputs))]
     axis = site.axis(len(shapes[0]), 1)
     rest = shapes[0][:axis] + shapes[0][axis + 1 :]
+    length = sum(shape[axis] for shape in shapes)
     all_have_elements = all(lower_bound(product(shape)) > 0 for shape in shapes)  # An empty input need not fit.
     for shape in shapes[1:]:
         if len(shape) != len(shapes[0]):
@@ -223,9 +225,10 @@ def concat(site: Site) -> None:
             rest = site.equal_shapes(rest, own, what)
             continue
         for a, b in zip(rest, own, strict=True):
-            _assume_zero(site, a - b, what + " differ: {} and {}", a, b)
+            # The length is named too, since it leaves out an input that does not fit.
+            _assume_if_possible(site, a - b, what + " differ: {} and {}, in joining {}", a, b, length)
         rest = tuple(a if a == b else site.note_equal(a, b) for a, b in zip(rest, own, strict=True))
-    joined = (*rest[:axis], sum(shape[axis] for shape in shapes), *rest[axis:])
+    joined = (*rest[:axis], length, *rest[axis:])
     if site.guards or site.is_dynamic(*range(len(shapes))) or not is_small(joined):
         return site.output(joined)
     site.output(joined, np.concatenate([site.array(index) for index in range(len(shapes))], axis))

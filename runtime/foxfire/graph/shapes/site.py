@@ -170,11 +170,16 @@ class Site:
         if not symbolic.is_nonnegative(dim):
             self.guards.append(Guard(dim, "nonnegative", status, message, dims))
 
-    def assume_nonnegative(self, dim: Dim, message: str, *dims: Dim) -> None:
-        self.require_nonnegative(dim, message, *dims, status=Status.UNSUPPORTED_SHAPE)
+    def assume_nonnegative(self, dim: Dim, message: str, *dims: Dim, mild: bool = False) -> None:
+        if not symbolic.is_nonnegative(dim):
+            self.guards.append(Guard(dim, "nonnegative", Status.UNSUPPORTED_SHAPE, message, dims, mild))
+
+    def assume_zero(self, dim: Dim, message: str, *dims: Dim, mild: bool = False, filler: int | None = None) -> None:
+        if dim != 0:
+            self.guards.append(Guard(dim, "zero", Status.UNSUPPORTED_SHAPE, message, dims, mild, filler))
 
     def assume_equal(self, a: Dim, b: Dim, what: str) -> None:
-        self.require_zero(a - b, what + " differ: {} and {}", a, b, status=Status.UNSUPPORTED_SHAPE)
+        self.assume_zero(a - b, what + " differ: {} and {}", a, b)
 
     def size(self, dim: Dim) -> Dim:
         """A number that is about to be used as a dimension."""
@@ -215,7 +220,7 @@ class Site:
             if len(dims) == 2:
                 dims = [self._unclamped(dim, other, message, shown) for dim, other in (dims, dims[::-1])]
             if len(dims) == 2 and (known := self.equalities.get(frozenset(dims))) is not None:
-                self.require_zero(dims[0] - dims[1], message, *shown, status=Status.UNSUPPORTED_SHAPE)
+                self.assume_zero(dims[0] - dims[1], message, *shown)
                 dims = [known]
             common = dims[0] if len(dims) == 1 else symbolic.broadcast(*dims)
             for dim in dims:
@@ -251,7 +256,7 @@ class Site:
         for each in contents:
             if isinstance(each, Expr):
                 for margin in (each - low, high - each):
-                    self.assume_nonnegative(margin, OVERFLOW, each)
+                    self.assume_nonnegative(margin, OVERFLOW, each, mild=low < 0 and high >= 2**31 - 1)
         return contents
 
 

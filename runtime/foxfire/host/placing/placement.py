@@ -16,6 +16,7 @@ from foxfire.host.placing.partitioner import Partitioner
 from foxfire.host.placing.pieces import Cutter
 from foxfire.host.placing.plan import Plan
 from foxfire.host.placing.survey import Fate, Survey
+from foxfire.kernels.engine import RUNTIME
 from foxfire.passes import optimize
 from foxfire.report import NodeReport, PartitionReport, Report, Support
 
@@ -58,9 +59,10 @@ def _optimize(function: Function, originals: Mapping[str, ir.Node], devices: Dev
     def side(name: str) -> Hashable:
         return planned.get(name), *(name in originals and originals[name].op_type in ops for ops in lists)
 
+    all_foreign = all(device.spec.backend == RUNTIME for device in devices)  # It has its own way with float16.
     apart: set[str] = set()
     while True:
-        optimized = optimize(function, apart)
+        optimized = optimize(function, apart, round_float16=all_foreign)
         torn = {name for node in optimized.graph if len(set(map(side, origins(node)))) > 1 for name in origins(node)}
         if torn <= apart:
             return optimized

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from foxfire.backends.protocol import Verdict
-from foxfire.errors import Status
+from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, origins, place, subgraphs
+from foxfire.graph.shapes import analyze
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.placing.filling import Devices, Partition
 from foxfire.host.placing.pieces import Cutter, Piece
@@ -24,6 +25,11 @@ class Fate:
     partition: int | None = None
 
 
+def _certain_contradictions(cutter: Cutter) -> list[tuple[ir.Node, FoxfireError]]:
+    """One that follows only from an assumption may not arise, since a run can break the assumption."""
+    return cutter.shapes.contradictions() and analyze(cutter.function, wary=True).contradictions()
+
+
 class Survey:
     """`takers` lists the devices that take each node, in the order of `devices`. `function` is as the user gave it."""
 
@@ -35,7 +41,7 @@ class Survey:
         for device in devices:
             for node, verdict in self._judge(cutter.whole, device):
                 self._verdicts[node][device] = verdict
-        for node, error in cutter.shapes.contradictions():
+        for node, error in _certain_contradictions(cutter):
             reason = error.message.removeprefix(f"{place(node)}: ")
             if node in self._verdicts:
                 self._verdicts[node] = dict.fromkeys(devices, Verdict(Support.UNSUPPORTED, reason, error.status))

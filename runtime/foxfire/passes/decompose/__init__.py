@@ -6,7 +6,7 @@ from foxfire.passes import folding, simplifying
 from foxfire.passes.decompose import attention, einsum, fused, quantized  # noqa: F401
 from foxfire.passes.decompose.parts import RULES
 from foxfire.passes.driver import Rewriter, remove_dead_code
-from foxfire.passes.narrow import narrow
+from foxfire.passes.picks import hoist_picks
 
 __all__ = ["decompose"]
 
@@ -18,7 +18,7 @@ def decompose(function: Function) -> Function:
     """
     kinds = {(node.domain, node.op_type) for graph in all_graphs(function.graph) for node in graph}
     rules = [each for each in RULES if any(each.takes(*kind) for kind in kinds)]
-    if not rules:
+    if function.as_written or not rules:
         return function
     rewriter = Rewriter(copy_function(function))
     if not rewriter.sweep(rules):
@@ -26,6 +26,6 @@ def decompose(function: Function) -> Function:
     result = rewriter.function
     rewriter.sweep([simplifying.skip_identity, folding.fold_constants(folding.Budget(result))])
     simplifying.merge_twins(rewriter)
-    narrow(result)
+    hoist_picks(rewriter)
     remove_dead_code(result.graph)
     return result

@@ -8,7 +8,7 @@ from foxfire import Status
 from foxfire.graph.loader import load
 from foxfire.graph.shapes import analyze
 from foxfire.passes import optimize
-from tests.shapes.random_models import RandomModel, feed_of, interpret
+from tests.shapes.random_models import RandomModel, feed_of, interpret, picked
 from tests.support.graphs import parse_model, refused, run_model
 from tests.support.oracle import assert_model_matches, normal
 
@@ -73,13 +73,6 @@ def test_lengths_that_disagree_are_still_an_error(backend):
     model = parse_model(f"g (float[1,S,8] a, float[1,T,8] b) => (y) {{ {body} }}", **WEIGHTS)
     with refused(Status.MISMATCHING_SHAPE):
         run_model(model, {"a": normal(1, 2, 8), "b": normal(1, 3, 8)}, backend)
-
-
-def picked(model, x):
-    axis, position = model.rng.randrange(len(model.shapes[x])), model.rng.choice([0, -1, 1])
-    if model.rng.random() < 0.7:
-        return model.node(f"Gather<axis={axis}>", x, model.rng.choice([position, [position]]))
-    return model.node("Slice", x, [position], [position + 1 or 2**63 - 1], [axis])
 
 
 @pytest.mark.parametrize("seed", range(3))

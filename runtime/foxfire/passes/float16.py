@@ -1,0 +1,115 @@
+"""Keeps float16 values in float32 on their way from one computing node to the next.
+
+An operator computes float16 in float32 and rounds its result. But a square need not fit float16 although the root of
+its mean does, so a normalisation that is spelled out would overflow. Hence only what leaves a chain of arithmetic is
+rounded, as in ONNX Runtime. Weights stay float16, behind a Cast that a backend may look through.
+"""
+
+import onnx_ir as ir
+
+from foxfire.graph.building import Builder
+from foxfire.graph.function import all_graphs, small_constant, subgraphs
+from foxfire.graph.shapes.elementwise import BROADCASTING, UNARY
+from foxfire.graph.shapes.numeric import REDUCTIONS
+from foxfire.graph.tensors import is_large
+from foxfire.passes.driver import Replacement, Rewriter, is_operator, with_inputs
+
+_HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_MOVING = [
+    "Compress",
+    "Concat",
+    "DepthToSpace",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "Identity",
+    "Pad",
+    "Reshape",
+    "Slice",
+    "SpaceToDepth",
+    "Split",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Trilu",
+    "Unsqueeze",
+    "Where",
+]
+_COMPUTING = f"""{UNARY} {BROADCASTING} {REDUCTIONS} AveragePool BatchNormalization Clip Conv ConvTranspose CumSum
+    Einsum Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization
+    LayerNormalization LogSoftmax LpNormalization LpPool MatMul MaxPool MeanVarianceNormalization PRelu
+    RMSNormalization Softmax""".split()
+
+op = Builder(13)
+
+
+def carry_float32(rewriter: Rewriter) -> None:
+    graphs = list(all_graphs(rewriter.function.graph))
+    nodes = [node for graph in graphs for node in graph if any(each and each.dtype == _HALF for each in node.inputs)]
+    computed_with = _values_computed_with(nodes)
+    unrounded: dict[ir.Value, ir.Value] = {}
+    replacements: dict[ir.Node, Replacement] = {}
+    for node in nodes:
+        halves = [value for value in node.inputs if value is not None and value.dtype == _HALF]
+        continues_chain = any(value in unrounded for value in halves)
+        leads_on = not computed_with.isdisjoint(node.outputs)
+        if _moves(node):  # Never at the price of widening a table or a cache.
+            is_cheap = all(value in unrounded or small_constant(value) is not None for value in halves)
+            widens = continues_chain and leads_on and is_cheap
+        else:
+            widens = _computes(node) and (continues_chain or (leads_on and not _widens_exactly(node)))
+        if widens:
+            replacements[node] = _in_float32(node, unrounded)
+    rewriter.replace_together(replacements)
+
+
+def _in_float32(node: ir.Node, unrounded: dict[ir.Value, ir.Value]) -> list[ir.Value]:
+    """The outputs in their own types. Their float32 forms are added to `unrounded`."""
+
+    def widened(value: ir.Value | None) -> ir.Value | None:
+        if value is None or value.dtype != _HALF:
+            return value
+        return unrounded.get(value) or op.Cast(value, to=_SINGLE)
+
+    results = list(with_inputs(node, [widened(value) for value in node.inputs]).outputs)
+    for index, value in enumerate(node.outputs):
+        if value.dtype == _HALF:
+            unrounded[value] = results[index]
+            results[index] = op.Cast(results[index], to=_HALF)
+    return results
+
+
+def _values_computed_with(nodes: list[ir.Node]) -> set[ir.Value | None]:
+    """Those that reach a computing node, perhaps after being moved about."""
+    values: set[ir.Value | None] = set()
+    for node in reversed(nodes):
+        if _computes(node) or (_moves(node) and not values.isdisjoint(node.outputs)):
+            values.update(node.inputs)
+    return values
+
+
+def _moves(node: ir.Node) -> bool:
+    return is_operator(node, *_MOVING) and node.outputs[0].dtype == _HALF
+
+
+def _computes(node: ir.Node) -> bool:
+    """A comparison, or a cast to an integer, is not counted: it sees the rounded value that the model names."""
+    if is_operator(node, "Cast", "CastLike", "BitCast"):
+        return _widens_exactly(node)
+    if _moves(node) or subgraphs(node) or _is_of_weights(node):
+        return False
+    return is_operator(node, *_COMPUTING) and node.outputs[0].dtype == _HALF
+
+
+def _widens_exactly(node: ir.Node) -> bool:
+    return is_operator(node, "Cast", "CastLike") and node.outputs[0].dtype in (_SINGLE, ir.DataType.DOUBLE)
+
+
+def _is_of_weights(node: ir.Node) -> bool:
+    """Whether it makes a weight of weights, which is folded at load and should stay as small as they are."""
+    tensors = [value.const_value for value in node.inputs if value is not None]
+    if any(each is None for each in tensors) or not is_operator(node, "Add", "Sub", "Div", "Neg", "Mul"):
+        return False
+    return any(is_large(each.shape.numpy()) for each in tensors if each is not None)
