@@ -8,7 +8,8 @@ from onnx import numpy_helper
 
 from foxfire import Status
 from foxfire.quantization import Profile, measure, profile, quantize
-from foxfire.quantization.ranges import SCHEMAS, Histogram, choose, least_divergent_range
+from foxfire.quantization.codings import SCHEMAS, coding_for
+from foxfire.quantization.histograms import Histogram, least_divergent_range
 from foxfire_server.comparison import relative_error
 from foxfire_server.demo import MODEL, load_digits
 from tests.support.graphs import make_model, parse_model, refused, run_model
@@ -53,7 +54,7 @@ CODINGS = {
 
 @pytest.mark.parametrize(("schema", "low", "high", "scale", "zero_point"), CODINGS.values(), ids=CODINGS)
 def test_a_range_becomes_a_coding(schema, low, high, scale, zero_point):
-    coding = choose(low, high, np.dtype(np.int8), schema)
+    coding = coding_for(low, high, np.dtype(np.int8), schema)
     assert (coding.scale, coding.zero_point) == (pytest.approx(scale), zero_point)
 
 

@@ -1,11 +1,23 @@
-"""Makes a model smaller: in 8-bit or 16-bit integers from a profile of sample data, or in 16-bit floats.
+"""Makes a model smaller: in integers of 4, 8 or 16 bits, or in 16-bit floats.
 
 Only the names exported here are public. docs/quantization.md describes them.
 """
 
+from foxfire.quantization.choosing import Choice, Trial, choose
 from foxfire.quantization.floats import convert
 from foxfire.quantization.integers import quantize
 from foxfire.quantization.measuring import Difference, Differences, measure
 from foxfire.quantization.profiling import Profile, profile
 
-__all__ = ["Difference", "Differences", "Profile", "convert", "measure", "profile", "quantize"]
+__all__ = [
+    "Choice",
+    "Difference",
+    "Differences",
+    "Profile",
+    "Trial",
+    "choose",
+    "convert",
+    "measure",
+    "profile",
+    "quantize",
+]

@@ -1,6 +1,6 @@
 """A model made ready for retyping, and the edits that all retypings make."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from foxfire.graph.tensors import constant_tensor
 from foxfire.graph.writer import to_proto
 from foxfire.passes import optimize
 from foxfire.passes.driver import remove_dead_code
+from foxfire.quantization.codings import Coding
 
 
 def check_choices(**options: tuple[object, Collection[object]]) -> None:
@@ -63,21 +64,35 @@ class Editor:
         self.graph.initializers.add(value)
         return value
 
+    def parameters(self, name: str, coding: Coding) -> tuple[ir.Value, ir.Value]:
+        return self.constant(f"{name}/scale", coding.scale), self.constant(f"{name}/zero_point", coding.zero_point)
+
     def add(
         self, beside: ir.Node, name: str, op_type: str, *inputs: ir.Value | None, after: bool = False, **attributes: Any
     ) -> ir.Value:
-        """The result of a new node, which goes just before another, or `after` it."""
+        """The result of a new node, which goes just before another, or `after` it. `op_type` may have a domain."""
         name = self.names.fresh(name)
-        node = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name)
+        domain, _, op_type = op_type.rpartition(".")
+        if domain:
+            self.function.model.opset_imports.setdefault(domain, 1)
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=[ir.Value(name=name)], name=name)
         (self.graph.insert_after if after else self.graph.insert_before)(beside, node)
         return node.outputs[0]
 
     def append(self, old: ir.Value, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         """Pass a node's result through one more operator, whose result takes over its name and its readers."""
-        node, name, uses = old.producer(), old.name, old.uses()
+        node, uses = old.producer(), old.uses()
         assert node is not None
-        new = self.add(node, f"{name}/{op_type}", op_type, old, *inputs, after=True, **attributes)
-        old.name, new.name = new.name, name
+        new = self.add(node, f"{old.name}/{op_type}", op_type, old, *inputs, after=True, **attributes)
+        self._hand_over(old, new, uses)
+        return new
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Give a node's result's name and readers to another value."""
+        self._hand_over(old, new, old.uses())
+
+    def _hand_over(self, old: ir.Value, new: ir.Value, uses: Iterable[tuple[ir.Node, int]]) -> None:
+        old.name, new.name = new.name, old.name
         new.type, new.shape, old.type = old.type, old.shape, None
         self.shapes.infos[new] = self.shapes[old]
         for reader, index in uses:
@@ -85,7 +100,6 @@ class Editor:
         for index, value in enumerate(self.graph.outputs):
             if value is old:
                 self.graph.outputs[index] = new
-        return new
 
     def finish(self) -> onnx.ModelProto:
         remove_dead_code(self.graph)

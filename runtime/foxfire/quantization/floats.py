@@ -13,16 +13,11 @@ from foxfire.graph.loader import Source, load
 from foxfire.graph.schemas import find_schema
 from foxfire.kernels.glow.tables import KINDS
 from foxfire.quantization.editing import Editor, check_choices
+from foxfire.quantization.roles import DIMENSION_READERS, KEEP_FLOAT32, LOOKUP, OWN_OF_ONE_TYPE, PRODUCTS
 from foxfire.quantization.tables import fuse_tables
 
 # The type, and the first opset in which the common operators take it.
 _PRECISIONS = {"float16": (ir.DataType.FLOAT16, 13), "bfloat16": (ir.DataType.BFLOAT16, 22)}
-# Their float inputs are scales, counts or mere examples of a type, or their results are not plain tensors.
-_KEPT = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "Range", "OneHot", "Optional"} | {
-    *("If", "Loop", "Scan", "SequenceConstruct", "SequenceInsert", "SequenceMap", "SplitToSequence", "BitCast")
-}
-# Operators of ai.foxfire whose float inputs and result all have one type.
-_OWN = {"SparseLengthsSum", "SparseLengthsWeightedSum", "EmbeddingBag", "BatchedPairwiseDotProduct", "FullyConnected"}
 
 
 def convert(
@@ -81,8 +76,8 @@ class _Converter:
         nodes: set[ir.Node] = set()
         for node in self.editor.graph:
             sources = [value for value in reads(node) if value.const_value is None]
-            has_weights = node.op_type in ("Gather", "MatMul", "Gemm", "Conv") and node.inputs[0] not in sources
-            if node.op_type in ("Shape", "Size") or (
+            has_weights = node.op_type in (LOOKUP, *PRODUCTS) and node.inputs[0] not in sources
+            if node.op_type in DIMENSION_READERS or (
                 sources and not has_weights and all(v.producer() in nodes for v in sources)
             ):
                 nodes.add(node)
@@ -92,9 +87,9 @@ class _Converter:
         """The positions of the inputs, and the outputs, that change type with the node."""
         is_float32 = self.editor.is_float32
         inputs = [index for index, value in enumerate(node.inputs) if is_float32(value)]
-        if node.op_type in _KEPT or not inputs or any(map(_is_captured, node.outputs)):
+        if node.op_type in KEEP_FLOAT32 or not inputs or any(map(_is_captured, node.outputs)):
             return [], []
-        if node.domain == "ai.foxfire" and node.op_type in _OWN:
+        if node.domain == "ai.foxfire" and node.op_type in OWN_OF_ONE_TYPE:
             return inputs, list(node.outputs)
         schema = None if node.domain else find_schema("", node.op_type, self.editor.function.opset(node))
         if schema is None:

@@ -6,24 +6,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foxfire.dtypes import Array, Value
+from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import origins
 from foxfire.graph.loader import Source, load
 from foxfire.passes import optimize
-from foxfire.quantization.integers import DEQUANTIZED
-from foxfire.quantization.samples import Runner, Samples, feeds, is_float
+from foxfire.quantization.runner import Runner, is_float
+from foxfire.quantization.samples import Samples, feeds
+from foxfire.quantization.storing import DEQUANTIZED
+from foxfire.quantization.worst import WorstError, as_array
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Over all samples: the norm of the error over the original's norm, the largest error, and the cosine."""
+    """Over all samples: the norm of the error over the original's norm, the largest error, and the cosine.
+
+    An output also has `worst_error`: the error of its worst sample, row or channel, by which a mode is chosen.
+    """
 
     name: str
     op_type: str
     relative_error: float
     max_error: float
     cosine: float
+    worst_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class _Sums:
     def add(self, expected: Array, got: Array) -> None:
         if expected.shape != got.shape:  # A shape that depends on the data has changed with it.
             expected, got = np.zeros(1), np.full(1, np.inf)
+        elif expected.dtype.kind in "OSTU":
+            expected, got = np.ones(expected.shape), np.asarray(expected == got)
         finite = np.isfinite(expected)
         a, b = expected[finite].astype(np.float64), got[finite].astype(np.float64)
         error = np.where(np.isfinite(b), np.abs(a - b), np.inf)
@@ -49,17 +57,17 @@ class _Sums:
             self.squares += [np.einsum("i,i", *pair) for pair in ((a, a), (b, b), (error, error), (a, b))]
         self.largest = max(self.largest, float(error.max(initial=0)))
 
-    def difference(self, name: str, op_type: str) -> Difference:
+    def difference(self, name: str, op_type: str, worst: float | None = None) -> Difference:
         expected, got, error, product = self.squares.tolist()
         relative = math.sqrt(error / expected) if expected else math.inf if error else 0.0
         cosine = product / math.sqrt(expected * got) if 0 < expected * got < math.inf else float(not error)
-        return Difference(name, op_type, relative, self.largest, cosine)
+        return Difference(name, op_type, relative, self.largest, cosine, worst)
 
 
 def measure(original: Source, changed: Source, samples: Samples, *, progress: bool = False) -> Differences:
     """Run a model and what `quantize` or `convert` made of it on `samples`, and compare layers and outputs.
 
-    Layers are compared where they are floats, and outputs where they are numbers.
+    Layers are compared where they are floats. An output of strings counts as 1 where it is kept, and 0 where not.
     """
     before, after = optimize(load(original)), load(changed)
     outputs = [spec.name for spec in before.outputs]
@@ -70,15 +78,17 @@ def measure(original: Source, changed: Source, samples: Samples, *, progress: bo
     rounded = {name + DEQUANTIZED: name for name in producers if name + DEQUANTIZED in present and name not in outputs}
     superseded = set(rounded.values())
     sums, runners = defaultdict[str, _Sums](_Sums), (Runner(before), Runner(after))
-
-    def is_compared(name: str, value: Value) -> bool:
-        return is_float(value) or (name in outputs and isinstance(value, np.ndarray) and value.dtype.kind in "biu")
-
+    worst = defaultdict[str, WorstError](WorstError)
     for feed in feeds(before, samples, "Measuring" if progress else None):
-        expected = {name: value for name, value in runners[0].values(feed) if is_compared(name, value)}
+        expected = {name: value for name, value in runners[0].values(feed) if name in outputs or is_float(value)}
         for name, got in runners[1].values(feed):
             source = rounded.get(name, name)
-            if name not in superseded and isinstance(wanted := expected.pop(source, None), np.ndarray):
-                sums[source].add(wanted, np.asarray(got))
+            if name in superseded or source not in expected:
+                continue
+            pair = as_array(expected.pop(source)), as_array(got)
+            sums[source].add(*pair)
+            if source in outputs:
+                worst[source].add(*pair)
     layers = (sums[name].difference(origins(n)[0], n.op_type) for name, n in producers.items() if name in sums)
-    return Differences(tuple(layers), tuple(sums[name].difference(name, "") for name in outputs if name in sums))
+    results = (sums[name].difference(name, "", worst[name].error()) for name in outputs if name in sums)
+    return Differences(tuple(layers), tuple(results))

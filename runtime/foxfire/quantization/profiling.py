@@ -1,10 +1,12 @@
 """Records the range and the histogram of every float32 value of a model."""
 
+import copy
 import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +17,22 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.loader import Source, load
 from foxfire.passes import optimize
-from foxfire.quantization.ranges import Histogram
-from foxfire.quantization.samples import Runner, Samples, feeds
+from foxfire.quantization.histograms import Histogram
+from foxfire.quantization.runner import Runner
+from foxfire.quantization.samples import Feed, Samples, feeds
 
 _FORMAT, _VERSION = "foxfire-quantization-profile", 1
 _MAX_BINS = 1 << 14
+_MAX_KEPT_BYTES = 256 << 20
 
 
 class Profile:
     """What `profile` saw. It belongs to one model, and serves every way of quantizing it."""
 
-    def __init__(self, model: str, histograms: Mapping[str, Histogram | None]) -> None:
+    def __init__(self, model: str, histograms: Mapping[str, Histogram | None], runs: Sequence[Feed] = ()) -> None:
         self._model = model
         self._histograms = histograms  # None for a value that was not always finite.
+        self._runs = runs  # The samples, to measure errors on. They are never saved.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         values = {
@@ -72,17 +77,36 @@ def profile(model: Source, samples: Samples, *, bins: int = 2048, progress: bool
     if not 1 <= bins <= _MAX_BINS:
         raise FoxfireError(Status.INVALID_PROPERTY, f"bins must be from 1 to {_MAX_BINS}, got {bins}")
     original = load(model)
-    function, histograms = optimize(original), dict[str, Histogram | None]()
-    runner = Runner(function)
-    for feed in feeds(function, samples, "Profiling" if progress else None):
-        for name, value in runner.values(feed):
+    function, kept = optimize(original), list[Feed]()
+
+    def keeping(runs: Iterable[Feed]) -> Iterable[Feed]:
+        size = 0
+        for run in runs:
+            yield run
+            if size < _MAX_KEPT_BYTES:
+                kept.append(copy.deepcopy(dict(run)))
+                size += sum(getattr(each, "nbytes", 0) or sys.getsizeof(each) for each in run.values())
+
+    histograms = record_histograms(function, keeping(feeds(function, samples, "Profiling" if progress else None)), bins)
+    return Profile(_fingerprint(original), histograms, kept)
+
+
+def record_histograms(function: Function, runs: Iterable[Feed], bins: int) -> dict[str, Histogram | None]:
+    runner, histograms = Runner(function), dict[str, Histogram | None]()
+    for run in runs:
+        for name, value in runner.values(run):
             if isinstance(value, np.ndarray) and value.dtype == np.float32 and value.size:
                 is_finite = histograms.get(name, True) and math.isfinite(value.min()) and math.isfinite(value.max())
                 histograms[name] = Histogram.of(value, bins, histograms.get(name)) if is_finite else None
-    return Profile(_fingerprint(original), histograms)
+    return histograms
 
 
-def histograms_for(given: Profile, original: Function) -> Mapping[str, Histogram | None]:
+def samples_of(given: Profile) -> Sequence[Feed]:
+    """Those that the profile was made from. One that was read from a file has none."""
+    return given._runs
+
+
+def histograms_for(given: Profile | None, original: Function) -> Mapping[str, Histogram | None]:
     if not isinstance(given, Profile):
         raise FoxfireError(Status.INVALID_VALUE, f"expected a Profile, got {type(given).__name__}")
     if given._model != _fingerprint(original):

@@ -1,31 +1,24 @@
-"""Runs a model on sample data, and shows every value on the way."""
+"""Cuts sample data into the inputs of runs."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import onnx_ir as ir
 import rich.console
 import rich.progress
 
-from foxfire.backends.interpreter import BoundNode
-from foxfire.context import RunContext
-from foxfire.dtypes import Value, numpy_type
+from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function, reads
+from foxfire.graph.function import Function
 from foxfire.graph.rows import why_not_batchable
-from foxfire.host.binder import Binder
 
+T = TypeVar("T")
 Feed: TypeAlias = Mapping[str, Any]
 Samples: TypeAlias = Feed | Iterable[Feed]
 
 # A batch of samples has about this many input elements, which bounds the memory that a run takes.
 _BATCH_ELEMENTS = 1 << 16
 _MAX_BATCH_ROWS = 16
-
-
-def is_float(value: object) -> bool:
-    return isinstance(value, np.ndarray) and "float" in value.dtype.name
 
 
 def feeds(function: Function, samples: Samples, progress: str | None) -> Iterator[Feed]:
@@ -35,13 +28,41 @@ def feeds(function: Function, samples: Samples, progress: str | None) -> Iterato
     runs: Iterable[Feed] = (run for feed in given for run in _split(function, feed, is_batchable))
     if isinstance(given, list | tuple):  # Slices take no memory, and the bar can know its end.
         runs = list(runs)
-    if progress:
-        runs = rich.progress.track(runs, progress, console=rich.console.Console(stderr=True))
     count = 0
-    for count, run in enumerate(runs, 1):  # noqa: B007
+    for count, run in enumerate(with_progress(runs, progress), 1):  # noqa: B007
         yield run
     if not count:
         raise FoxfireError(Status.INVALID_VALUE, "there are no samples")
+
+
+def with_progress(steps: Iterable[T], title: str | None) -> Iterable[T]:
+    return rich.progress.track(steps, title, console=rich.console.Console(stderr=True)) if title else steps
+
+
+def sample_count(function: Function, run: Feed) -> int:
+    """The length of the first axis that the inputs of a run share, or else 1."""
+    lengths = {_rows(spec, run.get(spec.name)) for spec in _required(function)}
+    return lengths.pop() if len(lengths) == 1 else 1
+
+
+def halves(function: Function, runs: Iterable[Feed]) -> tuple[list[Feed], list[Feed]]:
+    """The samples dealt in turn into two sets. A run whose first axis is fixed stays whole."""
+    is_free = not any(spec.shape and isinstance(spec.shape[0], int) for spec in _required(function))
+    parts: list[Feed] = []
+    for run in runs:
+        if is_free and sample_count(function, run) > 1:
+            parts += [{**run, **{s.name: run[s.name][first::2] for s in _required(function)}} for first in (0, 1)]
+        else:
+            parts.append(run)
+    return parts[0::2], parts[1::2]
+
+
+def _rows(spec: ValueSpec, given: Any) -> int:
+    return len(given) if spec.declared.kind == "tensor" and np.ndim(given) else 1
+
+
+def _required(function: Function) -> list[ValueSpec]:
+    return [spec for spec in function.inputs if spec.required]
 
 
 def _split(function: Function, feed: Feed, is_batchable: bool) -> Iterator[Feed]:
@@ -66,33 +87,3 @@ def _split(function: Function, feed: Feed, is_batchable: bool) -> Iterator[Feed]
         yield feed
         return
     yield from ({name: each[row : row + step] for name, each in feed.items()} for row in range(0, rows, step))
-
-
-class Runner:
-    """Interprets a Function as it stands, holding each value only until its last reader has run."""
-
-    def __init__(self, function: Function) -> None:
-        self._graph = graph = function.graph
-        self._binder = Binder(function.inputs, function.outputs, function.defaults)
-        codes = {spec.name: spec.declared.code for spec in function.inputs if spec.declared.kind == "tensor"}
-        self._floats = {name: numpy_type(code) for name, code in codes.items() if ir.DataType(code).is_floating_point()}
-        self._nodes = [(node, reads(node), BoundNode(node, function)) for node in graph]
-        self._last_readers = {value: node for node, values, _ in self._nodes for value in values}
-        self._constants = {
-            value: value.const_value.numpy() for value in graph.initializers.values() if value.const_value
-        }
-
-    def values(self, feed: Feed) -> Iterator[tuple[str, Value]]:
-        """Each input and each node's results, by name. Floats are given the precision that the model takes."""
-        converted = {name: feed[name].astype(dtype) for name, dtype in self._floats.items() if is_float(feed.get(name))}
-        inputs = self._binder.bind_inputs({**feed, **converted})
-        yield from inputs.items()
-        held = self._constants | {value: inputs[str(value.name)] for value in self._graph.inputs}
-        for node, sources, call in self._nodes:
-            for value, result in zip(node.outputs, call([held[each] for each in sources], RunContext()), strict=True):
-                yield str(value.name), result
-                if value in self._last_readers:
-                    held[value] = result
-            for value in sources:
-                if self._last_readers[value] is node:
-                    held.pop(value, None)

@@ -6,12 +6,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import place
 from foxfire.kernels.glow.tables import KINDS, convert_fused_table, fuse_table
 from foxfire.quantization.editing import Editor
-
-_FUSED = {
-    "SparseLengthsSum": "FusedRowwiseQuantizedSparseLengthsSum",
-    "SparseLengthsWeightedSum": "FusedRowwiseQuantizedSparseLengthsWeightedSum",
-    "EmbeddingBag": "EmbeddingBagByteRowwiseOffsets",
-}
+from foxfire.quantization.roles import FUSED_LOOKUPS
 
 
 def fuse_tables(editor: Editor, kind: str, fp16_accumulation: bool) -> None:
@@ -24,20 +19,20 @@ def fuse_tables(editor: Editor, kind: str, fp16_accumulation: bool) -> None:
         table, result = node.inputs[0] if node.inputs else None, node.outputs[0]
         if node.domain != "ai.foxfire" or table is None or table.const_value is None or not editor.is_float32(result):
             continue
-        if node.op_type not in (*_FUSED, *_FUSED.values()) or len(table.const_value.shape) != 2:
+        if node.op_type not in (*FUSED_LOOKUPS, *FUSED_LOOKUPS.values()) or len(table.const_value.shape) != 2:
             continue
         if table not in tables:
             rows, before = table.const_value.numpy(), node.attributes.get_string("kind", "ui8fused")
             try:
                 rows = (
                     fuse_table(rows, kind)
-                    if node.op_type in _FUSED
+                    if node.op_type in FUSED_LOOKUPS
                     else convert_fused_table(rows, kind=before, to=kind)
                 )
             except FoxfireError as error:
                 raise error.within(place(node)) from None
             tables[table] = editor.constant(f"{table.name}/{kind}", rows)
-        node.op_type = _FUSED.get(node.op_type, node.op_type)
+        node.op_type = FUSED_LOOKUPS.get(node.op_type, node.op_type)
         node.replace_input_with(0, tables[table])
         node.attributes.add(ir.AttrString("kind", kind))
         # A lookup's result has the type of its weights or, without any, that of the table's scales.

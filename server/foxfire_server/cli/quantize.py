@@ -8,13 +8,18 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from foxfire.errors import FoxfireError, Status
 from foxfire_server.cli import options
 from foxfire_server.cli.common import json_option, print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from foxfire.quantization import Difference
+    import onnx
 
-_FOR_INTEGERS = ("schema", "calibration", "calibrate_weights", "granularity", "bias")
+    from foxfire.graph.function import Function
+    from foxfire.quantization import Difference, Differences, Profile, Trial
+    from foxfire.quantization.samples import Feed
+
+_FOR_STATIC = ("schema", "calibration", "calibrate_weights", "granularity", "bias")
 _FOR_PROFILES = ("profile_file", "save_profile", "bins")
 _FOR_FLOATS = ("convert_io", "clip")
 
@@ -30,7 +35,17 @@ def _choice(name: str, choices: str, text: str) -> Any:
     "--data", multiple=True, metavar="FILE", help="Samples, along the first axis, as INPUT of run. Repeatable."
 )
 @click.option("--output", "-o", type=Path, help="The model to write.")
-@_choice("--precision", "int8 int16 float16 bfloat16", "The type to compute in.")
+@_choice("--mode", "auto static dynamic weight-only", "Round activations in fixed ranges, in each run's own, or never.")
+@_choice("--precision", "int8 int4 int16 float16 bfloat16", "The type of the weights.")
+@click.option(
+    "--max-error",
+    type=float,
+    metavar="SHARE",
+    help="Write nothing that is further off on any sample.  [default: 0.15 for auto, else only a warning]",
+)
+@click.option(
+    "--block-size", type=int, help="For weight-only: weights to a scale.  [default: 32 for int4, else a channel]"
+)
 @click.option("--profile", "profile_file", type=Path, help="Use this profile; --data then only measures the error.")
 @click.option("--save-profile", type=Path, help="Write the profile of --data here.")
 @click.option("--bins", type=int, default=2048, help="The size of the profile's histograms.")
@@ -49,75 +64,158 @@ def _choice(name: str, choices: str, text: str) -> Any:
 @click.option("--clip", is_flag=True, help="For floats: what overflows becomes the largest finite number.")
 @click.option("--exclude", multiple=True, metavar="NAME", help="A node or an operator to leave alone. Repeatable.")
 @json_option
-def command(model: Path, data: Sequence[str], output: Path | None, precision: str, as_json: bool, **given: Any) -> None:
-    """Quantize a model, or convert it to 16-bit floats, and report the error of each layer and output."""
-    is_integer = precision.startswith("int")
-    _check_call(data, output, is_integer, given)
+def command(model: Path, data: Sequence[str], output: Path | None, as_json: bool, **given: Any) -> None:
+    """Quantize a model, or convert it to 16-bit floats, and report the error of each layer and output.
+
+    Unless a mode is named, the fastest 8-bit one that is accurate enough on the samples is chosen.
+    """
     from foxfire import quantization
     from foxfire.graph.loader import load
     from foxfire.graph.writer import save
+    from foxfire.quantization.choosing import MAX_ERROR, check_max_error
     from foxfire_server.cli.targets import check_targets
     from foxfire_server.cli.values import read_inputs
 
+    mode = _checked_mode(data, output, given)
+    limit = MAX_ERROR if given["max_error"] is None else given["max_error"]
+    check_max_error(limit)
     read = check_targets([output, given["save_profile"]], models=[model], inputs=data, others=[given["profile_file"]])
-    specs = load(model, weights=False).inputs
-    samples = [read_inputs([file], specs) for file in data]
-    shared = {name: given[name] for name in ("tables", "fp16_accumulation", "exclude") if given[name]}
-    if is_integer:
-        if given["profile_file"]:
-            profile = quantization.Profile.load(given["profile_file"])
-        else:
-            profile = quantization.profile(model, samples, bins=given["bins"], progress=True)
-        if given["save_profile"]:
-            profile.save(given["save_profile"])
-        if output is None:
-            return print_json({"profile": str(given["save_profile"])}) if as_json else None
-        settings = {name: given[name] for name in _FOR_INTEGERS}
-        changed = quantization.quantize(model, profile, precision=precision, **settings, **shared)
-    else:
-        changed = quantization.convert(model, precision, **{name: given[name] for name in _FOR_FLOATS}, **shared)
-    assert output is not None
+    original = load(model, weights=False)
+    samples = [read_inputs([file], original.inputs) for file in data]
+    profile = _profile(model, samples, mode, given)
+    if output is None:
+        return print_json({"profile": str(given["save_profile"])}) if as_json else None
+    changed, trials = _rewrite(model, samples, profile, mode, limit, given)
     found = (
         quantization.measure(model, changed, samples, progress=True) if samples else quantization.Differences((), ())
     )
+    if not trials:
+        _judge_what_was_asked_for(found, limit, is_binding=given["max_error"] is not None)
     result = load(changed)
     save(result, output, keep=[*read, *filter(None, [given["save_profile"]])])
-    before, after = (
-        sum(v.const_value.nbytes for v in each.graph.initializers.values() if v.const_value)
-        for each in (load(model, weights=False), result)
-    )
+    mode, before, after = trials[-1].mode if trials else mode, _weight_bytes(original), _weight_bytes(result)
+    if after >= before:
+        _warn("the weights are no smaller: only float32 ones of the main graph are changed")
     if as_json:
-        return print_json({"output": str(output), "weight_bytes": {"before": before, "after": after}} | asdict(found))
+        sizes = {"before": before, "after": after}
+        choice = {"mode": mode, "precision": given["precision"], "trials": [asdict(each) for each in trials]}
+        return print_json({"output": str(output), "weight_bytes": sizes} | choice | asdict(found))
     if samples:
-        print_table(
-            ["layer", "operator", "error", "largest", "cosine"],
-            [[e.name, e.op_type, *_figures(e)] for e in found.layers],
-        )
-        click.echo()
-        print_table(["output", "error", "largest", "cosine"], [[each.name, *_figures(each)] for each in found.outputs])
-        click.echo()
+        _print_differences(found)
+    _print_choice(trials, f"{mode} {given['precision']}", limit)
     click.echo(f"Wrote {printable(output)}. Its weights take {after:,} bytes, and the original's {before:,}.")
 
 
-def _figures(each: "Difference") -> list[str]:
-    return [f"{each.relative_error:.2%}", f"{each.max_error:.3g}", f"{each.cosine:.5f}"]
+def _checked_mode(data: Sequence[str], output: Path | None, given: dict[str, Any]) -> str:
+    """The mode that the options name or imply, which for 16-bit floats is "floats"."""
+    from foxfire.quantization.integers import implied_mode
 
-
-def _check_call(data: Sequence[str], output: Path | None, is_integer: bool, given: dict[str, Any]) -> None:
     context = click.get_current_context()
     typed = {
         p.name: p.opts[0]
         for p in context.command.params
         if context.get_parameter_source(str(p.name)) is not ParameterSource.DEFAULT
     }
-    for name in _FOR_FLOATS if is_integer else _FOR_INTEGERS + _FOR_PROFILES:
-        if name in typed:
-            raise click.UsageError(
-                f"{typed[name]} is for --precision {'float16 or bfloat16' if is_integer else 'int8 or int16'}"
-            )
+
+    def refuse(names: Sequence[str], use: str) -> None:
+        for name in names:
+            if name in typed:
+                raise click.UsageError(f"{typed[name]} is for {use}")
+
+    mode: str = given["mode"]
+    if not given["precision"].startswith("int"):
+        refuse(("mode", "block_size", *_FOR_STATIC, *_FOR_PROFILES), "an integer --precision")
+        mode = "floats"
+    else:
+        refuse(_FOR_FLOATS, "--precision float16 or bfloat16")
+        if mode == "auto":
+            mode = implied_mode(given["precision"], given["block_size"], not typed.keys().isdisjoint(_FOR_STATIC))
+        if mode != "weight-only":
+            refuse(["block_size"], "--mode weight-only")
+        if mode not in ("auto", "static"):
+            refuse(_FOR_STATIC + _FOR_PROFILES, "--mode static")
+        elif not data and not given["profile_file"]:
+            message = "give sample inputs with --data, or a profile of them with --profile"
+            raise click.UsageError(f"{message}; --mode weight-only and --mode dynamic need neither")
     if given["profile_file"] and typed.keys() & {"bins", "save_profile"}:
         raise click.UsageError("--bins and --save-profile are for a new profile, so they cannot go with --profile")
-    if is_integer and not data and not given["profile_file"]:
-        raise click.UsageError("give sample inputs with --data, or a profile of them with --profile")
+    if "max_error" in typed and not data:
+        raise click.UsageError("--max-error needs --data to measure the error on")
     if output is None and not given["save_profile"]:
         raise click.UsageError("say where to write the model with --output")
+    return mode
+
+
+def _profile(model: Path, samples: "Sequence[Feed]", mode: str, given: dict[str, Any]) -> "Profile | None":
+    from foxfire import quantization
+
+    if given["profile_file"]:
+        return quantization.Profile.load(given["profile_file"])
+    if mode not in ("auto", "static"):
+        return None
+    profile = quantization.profile(model, samples, bins=given["bins"], progress=True)
+    if given["save_profile"]:
+        profile.save(given["save_profile"])
+    return profile
+
+
+def _rewrite(
+    model: Path, samples: "Sequence[Feed]", profile: "Profile | None", mode: str, limit: float, given: dict[str, Any]
+) -> "tuple[onnx.ModelProto, Sequence[Trial]]":
+    """The new model and, if its mode was chosen, the trials that led to it."""
+    from foxfire import quantization
+
+    shared = {name: given[name] for name in ("tables", "fp16_accumulation", "exclude") if given[name]}
+    if mode == "auto":
+        choice = quantization.choose(model, samples or None, profile=profile, max_error=limit, progress=True, **shared)
+        return choice.model, choice.trials
+    if mode == "floats":
+        return quantization.convert(model, **{name: given[name] for name in ("precision", *_FOR_FLOATS)}, **shared), ()
+    settings = {name: given[name] for name in ("precision", "block_size", *_FOR_STATIC)}
+    return quantization.quantize(model, profile, mode=mode, **settings, **shared), ()
+
+
+def _judge_what_was_asked_for(found: "Differences", limit: float, is_binding: bool) -> None:
+    if not found.outputs:
+        return _warn("the error was not measured; give --data to see it")
+    worst = max(found.outputs, key=lambda each: each.worst_error or 0)
+    if (worst.worst_error or 0) > limit:
+        message = f"output {worst.name!r} has an error of {worst.worst_error:.1%} at worst, over {limit * 100:.3g}%"
+        if is_binding:
+            raise FoxfireError(Status.INVALID_VALUE, f"{message}, so nothing was written")
+        _warn(message)
+
+
+def _warn(message: str) -> None:
+    click.echo(f"warning: {printable(message)}", err=True)
+
+
+def _weight_bytes(function: "Function") -> int:
+    from foxfire.graph.function import all_graphs
+
+    graphs = list(all_graphs(function.graph))
+    tensors = [value.const_value for graph in graphs for value in graph.initializers.values()]
+    tensors += [node.attributes.get_tensor("value") for g in graphs for node in g if node.op_type == "Constant"]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _print_differences(found: "Differences") -> None:
+    def figures(each: "Difference") -> list[str]:
+        return [f"{each.relative_error:.2%}", f"{each.max_error:.3g}", f"{each.cosine:.5f}"]
+
+    headings = ["error", "largest", "cosine"]
+    print_table(["layer", "operator", *headings], [[e.name, e.op_type, *figures(e)] for e in found.layers])
+    click.echo()
+    print_table(["output", *headings, "worst"], [[e.name, *figures(e), f"{e.worst_error:.2%}"] for e in found.outputs])
+    click.echo()
+
+
+def _print_choice(trials: "Sequence[Trial]", made: str, limit: float) -> None:
+    for trial in trials:
+        click.echo(printable(trial))
+    if not trials:
+        click.echo(f"Made {made.removeprefix('floats ')}, as asked.")
+    elif trials[-1].error is None:
+        click.echo(f"Chose {made} by the profile alone. Give --data too, and the error is measured.")
+    else:
+        click.echo(f"Chose {made}, the first of the modes, fastest first, with an error within {limit * 100:.3g}%.")

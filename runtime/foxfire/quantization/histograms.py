@@ -1,18 +1,13 @@
-"""From the values that a tensor takes to the scale and zero point of its codes."""
+"""The values that a tensor takes, and the part of their range that is worth keeping."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.kernels.common import DType
-from foxfire.kernels.glow.quantized import round_away
 
-SCHEMAS = ("asymmetric", "symmetric", "symmetric-unsigned", "symmetric-power2")
 KL_LEVELS = 255
 _EMPTY_SHARE = 1e-4
-_CENTRED = 1.19e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +40,13 @@ class Histogram:
         else:
             below = (edges > self.low) * totals[-1]
         return np.diff(below.astype(np.int64), prepend=0, append=totals[-1])
+
+    def rounding_error(self, step: float) -> float:
+        """The expected norm of the error of rounding to multiples of `step`, as a share of the values' norm."""
+        edges = np.linspace(self.low, self.high, len(self.counts) + 1)
+        squares = ((edges[:-1] + edges[1:]) / 2) ** 2
+        power, noise = self.counts @ squares, self.counts @ np.minimum(squares, step**2 / 12)
+        return float(np.sqrt(noise / power)) if power else 0.0
 
 
 def least_divergent_range(histogram: Histogram, symmetric: bool) -> tuple[float, float]:
@@ -93,33 +95,3 @@ def _smoothed(counts: Array) -> Array:
         empty, _EMPTY_SHARE, np.maximum(counts - _EMPTY_SHARE * empty.sum() / (~empty).sum(), _EMPTY_SHARE)
     )
     return raised / raised.sum()
-
-
-class Coding(NamedTuple):
-    """A code q means scale * (q - zero_point). Both are scalars, or vectors along `axis`."""
-
-    scale: Array
-    zero_point: Array
-    axis: int | None = None
-
-    def encode(self, x: Array) -> Array:
-        shape = [-1 if axis == self.axis else 1 for axis in range(x.ndim)]
-        precise = np.float64 if self.zero_point.itemsize > 2 else np.float32
-        codes = np.rint(x / self.scale.reshape(shape).astype(precise)) + self.zero_point.reshape(shape)
-        bounds = np.iinfo(self.zero_point.dtype)
-        return np.asarray(np.clip(codes, bounds.min, bounds.max)).astype(self.zero_point.dtype)
-
-
-def choose(low: Array | float, high: Array | float, dtype: DType, schema: str, axis: int | None = None) -> Coding:
-    """The coding of one range, or of one for each position of `axis`."""
-    # A bias leaves room in int32 for the sum that it is added to.
-    least, most = (-(2**29), 2**29 - 1) if dtype == np.int32 else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    low, high = np.minimum(low, 0, dtype=np.float64), np.maximum(high, 0, dtype=np.float64)
-    is_offset = (low == 0) if schema == "symmetric-unsigned" else np.array(schema == "asymmetric")
-    scale = np.where(is_offset, (high - low) / (most - least), np.maximum(low / least, high / most))
-    scale = np.where(scale == 0, 0.1, np.maximum(scale, np.finfo(np.float32).tiny))
-    is_centred = np.abs(low + high) <= _CENTRED * np.minimum(high - low, 1)
-    zero_point = np.where(is_offset & ~is_centred, np.clip(round_away(least - low / scale), least, most), 0)
-    if schema == "symmetric-power2":
-        scale = np.exp2(np.ceil(np.log2(scale)))
-    return Coding(np.asarray(scale, np.float32), zero_point.astype(dtype), axis)

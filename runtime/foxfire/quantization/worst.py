@@ -1,0 +1,145 @@
+"""The error of one output where it is worst, so that good samples cannot hide a bad one.
+
+An error is the norm of a difference as a share of the original's size. It is taken for each sample (the first axis),
+each row (the last axis) and each channel (one position of the second or the last axis, over all samples).
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from foxfire.dtypes import Array
+from foxfire.quantization.runner import is_float
+
+# An offset that all values share, as logits do, says nothing, and is left out of a size. It takes this many values to
+# tell one, and this share of the size always stays.
+_MIN_VALUES_FOR_OFFSET = 8
+_MIN_SIZE_WITHOUT_OFFSET = 0.02
+# A row counts as at least this share of its sample's typical one. Of an image's rows many are all but empty.
+_MIN_TOKEN_ROW, _MIN_IMAGE_ROW = 0.25, 1.0
+# A small channel, such as a rare class, is rough even in a good model. The test is for one that is lost.
+_CHANNEL_WEIGHT = 0.25
+_MIN_CHANNEL_VALUES = 16
+_HUGE = 1e30
+# One changed label does not condemn a sample that has few.
+_MIN_LABELS_OF_SAMPLE = 256
+
+
+class _Parts(NamedTuple):
+    """For each of some parts of an output: its values' count, sum and sum of squares, and the error's squares."""
+
+    count: Array
+    total: Array
+    squares: Array
+    error_squares: Array
+
+    @staticmethod
+    def along(axes: int | tuple[int, ...], expected: Array, error: Array) -> "_Parts":
+        total = expected.sum(axes)
+        count = np.full(total.shape, expected.size // total.size)
+        return _Parts(count, total, np.square(expected).sum(axes), np.square(error).sum(axes))
+
+    def sizes(self, offset: float) -> Array:
+        """Root mean squares."""
+        centred = self.squares - 2 * offset * self.total + self.count * offset**2
+        return np.sqrt(np.clip(centred, _MIN_SIZE_WITHOUT_OFFSET**2 * self.squares, self.squares) / self.count)
+
+    def worst(self, sizes: Array) -> float:
+        errors = np.sqrt(self.error_squares / self.count)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return float(np.where(errors == 0, 0, errors / sizes).max(initial=0))
+
+
+class WorstError:
+    def __init__(self) -> None:
+        self.compared = 0  # How many labels and finite numbers were seen.
+        self._is_broken = False
+        self._samples: list[_Parts] = []
+        self._rows: list[tuple[_Parts, float]] = []  # As [sample, row], with the least share that one counts as.
+        self._channels: dict[tuple[int, int], Array] = {}  # By axis and length: count, zeros, squares, error's squares.
+        self._labels = self._changed_labels = 0
+        self._worst_label_share = 0.0
+
+    def add(self, expected: Array, got: Array) -> None:
+        """The output of one run, from the original and from the changed model."""
+        if expected.shape != got.shape:
+            self._is_broken = True
+        elif expected.size:
+            add = self._add_floats if is_float(expected) else self._add_labels
+            add(np.atleast_1d(expected), np.atleast_1d(got))
+
+    def _add_labels(self, expected: Array, got: Array) -> None:
+        changed = (expected != got).reshape(len(expected), -1)
+        self.compared += changed.size
+        self._labels += changed.size
+        self._changed_labels += int(changed.sum())
+        share = changed.sum(1).max() / max(changed.shape[1], _MIN_LABELS_OF_SAMPLE)
+        self._worst_label_share = max(self._worst_label_share, float(share))
+
+    def _add_floats(self, expected: Array, got: Array) -> None:
+        expected, got = expected.astype(np.float64), got.astype(np.float64)
+        finite = np.isfinite(expected)
+        if not np.isfinite(got[finite]).all() or not np.array_equal(expected[~finite], got[~finite], equal_nan=True):
+            self._is_broken = True
+            return
+        self.compared += int(finite.sum())
+        # A mask's stand-in for infinity would dwarf the values beside it, so it only has to be kept.
+        counted = finite & ~((np.abs(expected) >= _HUGE) & np.isclose(got, expected, rtol=0.01))
+        expected = np.where(counted, expected, 0)
+        error = np.where(counted, got, 0) - expected
+        self._samples.append(_Parts.along(tuple(range(1, expected.ndim)), expected, error))
+        if expected.ndim > 2:
+            shape = len(expected), -1, expected.shape[-1]
+            least = _MIN_TOKEN_ROW if expected.ndim == 3 else _MIN_IMAGE_ROW
+            self._rows.append((_Parts.along(2, expected.reshape(shape), error.reshape(shape)), least))
+        for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
+            others = tuple(each for each in range(expected.ndim) if each != axis)
+            parts, key = _Parts.along(others, expected, error), (axis, expected.shape[axis])
+            sums = np.stack([parts.count, (expected == 0).sum(others), parts.squares, parts.error_squares])
+            self._channels[key] = self._channels.get(key, 0) + sums
+
+    def error(self) -> float:
+        """Infinite if a shape changed, or a value became or ceased to be NaN or infinite.
+
+        For labels it is the square root of the share that changed: the same figure for values that are all 1 or lost.
+        """
+        if self._is_broken:
+            return math.inf
+        label_share = max(self._changed_labels / max(self._labels, 1), self._worst_label_share)
+        return max([math.sqrt(label_share), *self._float_errors()])
+
+    def _float_errors(self) -> Iterator[float]:
+        if not self._samples:
+            return
+        samples = _Parts(*map(np.concatenate, zip(*self._samples, strict=True)))
+        count = samples.count.sum()
+        offset = samples.total.sum() / count if count >= _MIN_VALUES_FOR_OFFSET else 0.0
+        sizes = samples.sizes(offset)
+        typical = np.median(sizes[sizes > 0]) if sizes.any() else 0
+        yield samples.worst(np.maximum(sizes, typical * _chance_share(samples.count)))
+        for rows, least in self._rows:
+            sizes = rows.sizes(offset)
+            of_sample = np.maximum(np.sqrt(np.square(sizes).mean(1, keepdims=True)), typical * least)
+            yield rows.worst(np.maximum(sizes, of_sample * np.maximum(least, _chance_share(rows.count))))
+        for counts, zeros, squares, error_squares in self._channels.values():
+            judged = (counts >= _MIN_CHANNEL_VALUES) & (zeros == 0) & (squares > 0)  # A clamp's channel may be dead.
+            yield _CHANNEL_WEIGHT * math.sqrt((error_squares[judged] / squares[judged]).max(initial=0))
+
+
+def _chance_share(count: Array) -> Array:
+    """One or two numbers can be near zero by chance, so a short part counts as at least this share of a typical one."""
+    return np.minimum(2 / count, 1) ** 2
+
+
+def as_array(value: Any) -> Array:
+    """A tensor, or the contents of a sequence or a map. Maps that follow each other, as ZipMap's do, become rows."""
+    if isinstance(value, Mapping):
+        return np.array(list(value.values()))
+    if not isinstance(value, list):
+        return np.zeros(0) if value is None else np.asarray(value)
+    items = [as_array(each) for each in value]
+    if len({each.shape for each in items}) == 1:
+        return np.stack(items)
+    return np.concatenate([each.ravel() for each in items])[None] if items else np.zeros(0)
