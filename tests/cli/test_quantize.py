@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 from foxfire_server.demo import MODEL, load_digits
+from tests.support.graphs import parse_model
+from tests.support.oracle import normal
 
 
 @pytest.fixture
@@ -33,7 +35,31 @@ def test_floats_need_no_samples(foxfire):
     assert onnx.TensorProto.FLOAT16 in {each.data_type for each in onnx.load("half.onnx").graph.initializer}
 
 
+def test_it_says_what_it_chose_and_why(foxfire, tmp_path):
+    np.savez(tmp_path / "one.npz", image=load_digits("train")[0][:1])
+    said = foxfire("quantize", MODEL, "--data", "one.npz", "--output", "int8.onnx").stdout
+    assert "static: too few samples" in said and "Chose int8, dynamic: the fastest" in said
+
+
+def test_a_named_mode_needs_no_samples(foxfire):
+    done = foxfire("quantize", MODEL, "--precision", "int4", "--output", "int4.onnx", "--json")
+    assert done.json[0]["mode"] == "weight-only" and "not measured" in done.stderr
+
+
+def test_a_model_that_is_badly_off_is_written_only_on_request(foxfire, tmp_path):
+    onnx.save(parse_model("g (float[N,8] x) => (y) { h = MatMul(x, w) y = Sin(h) }", w=normal(8, 8) * 500), "m.onnx")
+    np.savez(tmp_path / "x.npz", x=normal(8, 8))
+    call = "quantize", "m.onnx", "--data", "x.npz", "--output", "out.onnx"
+    assert "no 8-bit mode" in foxfire(*call, status=1).stderr
+    assert "nothing was written" in foxfire(*call, "--mode", "static", "--max-error", "0.5", status=1).stderr
+    assert not Path("out.onnx").exists()
+    assert "warning: output 'y' has an error of" in foxfire(*call, "--mode", "static").stderr
+    assert Path("out.onnx").exists()
+
+
 WRONG_CALLS = {
+    "--bias is for": ["--mode", "dynamic", "--output", "out.onnx", "--bias", "float"],
+    "--max-error needs": ["--mode", "dynamic", "--output", "out.onnx", "--max-error", "0.1"],
     "--data": ["--output", "out.onnx"],
     "--output": ["--data", "samples.npz"],
     "overwrite": ["--data", "samples.npz", "--output", "samples.npz"],

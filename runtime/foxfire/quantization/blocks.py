@@ -36,7 +36,7 @@ def in_blocks(matrix: Array, bits: int, size: int) -> Blocks:
 
     shares = np.array(_RANGE_SHARES[bits], np.float32)
     best = coded(shares[np.argmin([loss(coded(share)) for share in shares], axis=0)])
-    return Blocks(_packed(best.codes, bits), best.scales[..., 0], _packed(best.zero_points[..., 0], bits))
+    return Blocks(_packed(best.codes, bits), best.scales.ravel(), _packed(best.zero_points[..., 0], bits).ravel())
 
 
 def _packed(codes: Array, bits: int) -> Array:

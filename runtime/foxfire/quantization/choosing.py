@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx
 
@@ -15,12 +16,14 @@ from foxfire.quantization.histograms import Histogram
 from foxfire.quantization.modes import DEFAULT_BLOCK_SIZE, Modes
 from foxfire.quantization.profiling import Profile, histograms_for, record_histograms, samples_of
 from foxfire.quantization.runner import Runner
-from foxfire.quantization.samples import Feed, Samples, feeds, halves, sample_count, with_progress
+from foxfire.quantization.samples import Feed, Samples, feeds, halves, sample_count, token_mask, with_progress
 from foxfire.quantization.static import StaticSettings
 from foxfire.quantization.worst import WorstError, as_array
 
-# A cosine of 0.989, which leaves room for samples that were not seen to stay above 0.98.
-MAX_ERROR = 0.15
+# A cosine of 0.98.
+MAX_ERROR = 0.2
+# The errors of rows have a long tail, so unseen ones will be worse. A mode must keep them to this share of the limit.
+_ROW_MARGIN = 0.5
 # Ranges fit the samples that they came from. Fewer samples than the first number cannot show that they fit others,
 # and fewer than the second must show it.
 _MIN_STATIC_SAMPLES, _AMPLE_SAMPLES = 4, 64
@@ -30,28 +33,45 @@ _HOPELESS, _MIN_SAMPLES_TO_GIVE_UP = 2, 16
 
 @dataclass(frozen=True)
 class Trial:
-    """A mode that was considered. `error` is that of the worst output, or None if it was not measured."""
+    """A mode that was considered. `error` is that of the worst output, or None if it was not measured.
+
+    `has_margin` says that it is within the limit, and its rows well within.
+    """
 
     mode: str
     block_size: int | None
     error: float | None
     reason: str
+    has_margin: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.mode} in blocks of {self.block_size}" if self.block_size else self.mode
 
     def __str__(self) -> str:
-        blocks = f" in blocks of {self.block_size}" if self.block_size else ""
-        return f"{self.mode}{blocks}: {self.reason}"
+        return f"{self.title}: {self.reason}"
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The last of the trials is that of `model`."""
+    """`chosen` is the one of the `trials` that made `model`."""
 
     model: onnx.ModelProto
+    chosen: Trial
     trials: tuple[Trial, ...]
 
+
+class _Candidate(NamedTuple):
+    trial: Trial
+    model: onnx.ModelProto | None = None
+
     @property
-    def mode(self) -> str:
-        return self.trials[-1].mode
+    def error(self) -> float:
+        return math.inf if self.trial.error is None else self.trial.error
+
+    @property
+    def has_margin(self) -> bool:
+        return self.trial.has_margin
 
 
 def choose(
@@ -67,7 +87,8 @@ def choose(
 ) -> Choice:
     """The model in the fastest 8-bit mode that keeps every output within `max_error` on every sample.
 
-    It is refused if there is none. Without `samples`, those that `profile` was made from are used. A profile that was
+    Rows must keep a margin; if no mode's do, the most accurate one is taken. It is refused if none is within the limit.
+    Without `samples`, those that `profile` was made from are used. A profile that was
     read from a file has none, and the error is then only estimated.
     """
     check_max_error(max_error)
@@ -80,11 +101,15 @@ def choose(
             raise FoxfireError(Status.INVALID_VALUE, message)
         return _choose_unmeasured(modes, histograms, max_error)
     chooser = _Chooser(modes, profiled if samples is None else samples, max_error, progress)
-    trials = []
-    for candidate, trial in chooser.trials(histograms, profiled):
-        trials.append(trial)
-        if candidate is not None and trial.error is not None and trial.error <= max_error:
-            return Choice(candidate, tuple(trials))
+    trials, best = [], None
+    for candidate in chooser.candidates(histograms, profiled):
+        trials.append(candidate.trial)
+        if candidate.error <= max_error and (best is None or candidate.has_margin or candidate.error < best.error):
+            best = candidate
+            if best.has_margin:
+                break
+    if best is not None and best.model is not None:
+        return Choice(best.model, best.trial, tuple(trials))
     message = f"no 8-bit mode keeps the error within {max_error * 100:.3g}% ({'; '.join(map(str, trials))})"
     advice = "exclude the nodes at which the error jumps, try float16, or name a mode to have it anyway"
     raise FoxfireError(Status.INVALID_VALUE, f"{message}: {advice}")
@@ -99,9 +124,9 @@ def _choose_unmeasured(modes: Modes, histograms: Mapping[str, Histogram | None],
     model, expected = modes.static(histograms, StaticSettings())
     static = Trial("static", None, None, f"not measured; the profile suggests an error of {expected:.1%}")
     if expected <= max_error:
-        return Choice(model, (static,))
+        return Choice(model, static, (static,))
     safer = Trial("weight-only", None, None, "not measured; it rounds no activation")
-    return Choice(modes.weight_only(), (static, safer))
+    return Choice(modes.weight_only(), safer, (static, safer))
 
 
 class _Chooser:
@@ -112,77 +137,84 @@ class _Chooser:
         runs = feeds(self._function, samples, None)  # A generator may fill one buffer again and again.
         self._runs = [copy.deepcopy(run) for run in runs] if isinstance(samples, Iterator) else list(runs)
 
-    def trials(
+    def candidates(
         self, histograms: Mapping[str, Histogram | None] | None, profiled: Sequence[Feed]
-    ) -> Iterator[tuple[onnx.ModelProto | None, Trial]]:
+    ) -> Iterator[_Candidate]:
         if histograms is None:
             histograms, profiled = self._ranges(self._runs), self._runs
         yield self._static(histograms, profiled)
-        model = self._modes.dynamic()
-        if _has(model, "MatMulInteger"):
-            yield model, self._measured("dynamic", [(model, self._runs)])
-        model = self._modes.weight_only()
-        yield model, self._measured("weight-only", [(model, self._runs)])
-        model = self._modes.weight_only(8, DEFAULT_BLOCK_SIZE)
-        if _has(model, "MatMulNBits"):
-            yield model, self._measured("weight-only", [(model, self._runs)], DEFAULT_BLOCK_SIZE)
+        if _has(model := self._modes.dynamic(), "MatMulInteger"):
+            yield self._measured("dynamic", model)
+        yield self._measured("weight-only", self._modes.weight_only())
+        if _has(model := self._modes.weight_only(8, DEFAULT_BLOCK_SIZE), "MatMulNBits"):
+            yield self._measured("weight-only", model, DEFAULT_BLOCK_SIZE)
 
     def _ranges(self, runs: Sequence[Feed]) -> dict[str, Histogram | None]:
         return record_histograms(self._function, with_progress(runs, "Profiling" if self._progress else None), bins=1)
 
-    def _static(
-        self, histograms: Mapping[str, Histogram | None], profiled: Sequence[Feed]
-    ) -> tuple[onnx.ModelProto | None, Trial]:
+    def _static(self, histograms: Mapping[str, Histogram | None], profiled: Sequence[Feed]) -> _Candidate:
         """`profiled` are the samples that the ranges came from, if they are known."""
         count = sum(sample_count(self._function, run) for run in profiled)
         is_doubtful = 0 < count < _AMPLE_SAMPLES
         first, second = halves(self._function, profiled) if is_doubtful else ([], [])
         if is_doubtful and (count < _MIN_STATIC_SAMPLES or not second):
-            return None, Trial("static", None, None, "too few samples to tell whether their ranges hold for others")
+            return _Candidate(Trial("static", None, None, "too few samples to tell whether their ranges fit others"))
         try:
-            model, _ = self._modes.static(histograms, StaticSettings())
-            trial = self._measured("static", [(model, self._runs)])
-            if is_doubtful and trial.error is not None and trial.error <= self._max_error:
-                crossed = [
-                    (self._modes.static(self._ranges(seen), StaticSettings())[0], unseen)
-                    for seen, unseen in ((first, second), (second, first))
-                ]
-                other = self._measured("static", crossed, note=" with each half of the samples in the other's ranges")
-                trial = max(trial, other, key=lambda each: each.error or 0)
+            model = self._in_ranges(histograms)
+            candidate = self._measured("static", model)
+            if not is_doubtful or candidate.error > self._max_error:
+                return candidate
+            pairs = (first, second), (second, first)
+            tests = [(self._in_ranges(self._ranges(seen)), unseen) for seen, unseen in pairs]
+            worst, count = self._compare("static", tests)
+            crossed = self._judge("static", None, worst, f"{_samples(count)}, each half in the other's ranges")
         except FoxfireError as error:  # Such as a range that is not finite. A fault of the samples will come again.
-            return None, Trial("static", None, None, error.message)
-        return model, trial
+            return _Candidate(Trial("static", None, None, error.message))
+        return max(candidate, crossed._replace(model=model), key=lambda each: (not each.has_margin, each.error))
 
-    def _measured(
-        self,
-        mode: str,
-        tests: Sequence[tuple[onnx.ModelProto, Sequence[Feed]]],
-        block_size: int | None = None,
-        note: str = "",
-    ) -> Trial:
+    def _in_ranges(self, histograms: Mapping[str, Histogram | None]) -> onnx.ModelProto:
+        return self._modes.static(histograms, StaticSettings())[0]
+
+    def _measured(self, mode: str, model: onnx.ModelProto, block_size: int | None = None) -> _Candidate:
+        worst, count = self._compare(mode, [(model, self._runs)])
+        return self._judge(mode, block_size, worst, _samples(count))._replace(model=model)
+
+    def _compare(
+        self, mode: str, tests: Sequence[tuple[onnx.ModelProto, Sequence[Feed]]]
+    ) -> tuple[Mapping[str, WorstError], int]:
+        """The errors by output when each model is given its runs, and the number of samples that it took."""
         worst, count, next_look = defaultdict[str, WorstError](WorstError), 0, _MIN_SAMPLES_TO_GIVE_UP
         runners = [(Runner(load(model)), runs) for model, runs in tests]
         work = [(runner, run) for runner, runs in runners for run in runs]
         for runner, run in with_progress(work, f"Trying {mode}" if self._progress else None):
             expected, got = self._reference.outputs(run), runner.outputs(run)
             for name in expected.keys() & got.keys():
-                worst[name].add(as_array(expected[name]), as_array(got[name]))
+                worst[name].add(as_array(expected[name]), as_array(got[name]), token_mask(run))
             count += sample_count(self._function, run)
             if count >= next_look:
                 if any(each.error() > _HOPELESS * self._max_error for each in worst.values()):
                     break
                 next_look = 2 * count
+        return worst, count
+
+    def _judge(self, mode: str, block_size: int | None, worst: Mapping[str, WorstError], basis: str) -> _Candidate:
         error, name = max(((each.error(), name) for name, each in worst.items()), default=(0.0, ""))
         if error == math.inf:
             reason = f"output {name!r} changes its shape, or where it is zero, NaN or infinite"
-        elif any(each.compared for each in worst.values()):
-            reason = f"error {error:.1%} at worst, in output {name!r}, on {count} sample{'s' * (count != 1)}"
-        else:
-            message = (
-                "on these samples the original's outputs are all empty, NaN or infinite, so nothing can be measured"
-            )
-            raise FoxfireError(Status.INVALID_VALUE, message)
-        return Trial(mode, block_size, error, reason + note)
+            return _Candidate(Trial(mode, block_size, error, reason))
+        if not any(each.compared for each in worst.values()):
+            message = "the original's outputs are all empty, NaN or infinite on these samples"
+            raise FoxfireError(Status.INVALID_VALUE, f"{message}, so nothing can be measured")
+        reason = f"error {error:.1%} at worst, in output {name!r}, on {basis}"
+        row_error = max(each.row_error() for each in worst.values())
+        is_within, rows_have_margin = error <= self._max_error, row_error <= _ROW_MARGIN * self._max_error
+        if is_within and not rows_have_margin:
+            reason += f"; no margin, as a row (padding included) is {row_error:.1%} off"
+        return _Candidate(Trial(mode, block_size, error, reason, is_within and rows_have_margin))
+
+
+def _samples(count: int) -> str:
+    return f"{count} sample{'s' * (count != 1)}"
 
 
 def _has(model: onnx.ModelProto, op_type: str) -> bool:

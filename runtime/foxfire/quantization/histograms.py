@@ -8,6 +8,8 @@ from foxfire.dtypes import Array
 
 KL_LEVELS = 255
 _EMPTY_SHARE = 1e-4
+# Half of a normal distribution lies within this many standard deviations.
+_NORMAL_MEDIAN_SIZE = 0.6745
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +44,14 @@ class Histogram:
         return np.diff(below.astype(np.int64), prepend=0, append=totals[-1])
 
     def rounding_error(self, step: float) -> float:
-        """The expected norm of the error of rounding to multiples of `step`, as a share of the values' norm."""
+        """The error of rounding to multiples of `step`, as a share of the spread of all but the outliers."""
         edges = np.linspace(self.low, self.high, len(self.counts) + 1)
-        squares = ((edges[:-1] + edges[1:]) / 2) ** 2
-        power, noise = self.counts @ squares, self.counts @ np.minimum(squares, step**2 / 12)
-        return float(np.sqrt(noise / power)) if power else 0.0
+        sizes = np.abs(edges[:-1] + edges[1:]) / 2
+        if not self.counts.any():
+            return 0.0
+        median = np.quantile(sizes, 0.5, weights=self.counts, method="inverted_cdf")
+        noise, spread = step / 12**0.5, float(median) / _NORMAL_MEDIAN_SIZE
+        return noise / max(spread, noise)
 
 
 def least_divergent_range(histogram: Histogram, symmetric: bool) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from foxfire.graph.function import origins
 from foxfire.graph.loader import Source, load
 from foxfire.passes import optimize
 from foxfire.quantization.runner import Runner, is_float
-from foxfire.quantization.samples import Samples, feeds
+from foxfire.quantization.samples import Samples, feeds, token_mask
 from foxfire.quantization.storing import DEQUANTIZED
 from foxfire.quantization.worst import WorstError, as_array
 
@@ -88,7 +88,7 @@ def measure(original: Source, changed: Source, samples: Samples, *, progress: bo
             pair = as_array(expected.pop(source)), as_array(got)
             sums[source].add(*pair)
             if source in outputs:
-                worst[source].add(*pair)
+                worst[source].add(*pair, token_mask(feed))
     layers = (sums[name].difference(origins(n)[0], n.op_type) for name, n in producers.items() if name in sums)
     results = (sums[name].difference(name, "", worst[name].error()) for name in outputs if name in sums)
     return Differences(tuple(layers), tuple(results))

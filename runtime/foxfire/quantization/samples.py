@@ -7,7 +7,7 @@ import numpy as np
 import rich.console
 import rich.progress
 
-from foxfire.dtypes import ValueSpec
+from foxfire.dtypes import Array, ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.rows import why_not_batchable
@@ -43,6 +43,16 @@ def sample_count(function: Function, run: Feed) -> int:
     """The length of the first axis that the inputs of a run share, or else 1."""
     lengths = {_rows(spec, run.get(spec.name)) for spec in _required(function)}
     return lengths.pop() if len(lengths) == 1 else 1
+
+
+def token_mask(run: Feed) -> Array | None:
+    """Where a run's [sample, position] are tokens and not padding, if an input such as attention_mask says so."""
+    for name, given in run.items():
+        if "mask" in name.lower() and "pad" not in name.lower() and np.ndim(given) == 2:
+            mask = np.asarray(given)
+            if np.isin(mask, (0, 1)).all() and mask.any(1).all():
+                return mask.astype(bool)
+    return None
 
 
 def halves(function: Function, runs: Iterable[Feed]) -> tuple[list[Feed], list[Feed]]:

@@ -60,6 +60,7 @@ class StaticQuantizer:
         self.nodes = dict.fromkeys(node for node in editor.nodes() if not node.domain)
         self.codings: dict[ir.Value, Coding] = {}  # Of the results of DequantizeLinear that stand for activations.
         self.stand_ins: dict[ir.Value, ir.Value] = {}
+        self.already_quantized = {node.outputs[0] for node in editor.graph if node.op_type == "DequantizeLinear"}
         self.weights, self.store = find_weights(editor), CodeStore(editor)
         self.rounding_errors: list[float] = []
         self.absorbed: set[ir.Node] = set()
@@ -81,7 +82,7 @@ class StaticQuantizer:
         if (weight := self.weights.get(node)) and weight.is_table:
             return self._lookup(weight)
         if node.op_type in PRODUCTS:
-            if not any(map(self._is_foreign, node.inputs[:2])):
+            if self.already_quantized.isdisjoint(node.inputs[:2]):
                 self._product(node)
                 self._result(node)
         elif node.op_type in FOLLOWERS | MOVERS:
@@ -91,11 +92,6 @@ class StaticQuantizer:
                 for index, value in coded.items():
                     node.replace_input_with(index, value)
                 self._result(node, self.codings[coded[0]] if node.op_type in MOVERS else None)  # type: ignore[index]
-
-    def _is_foreign(self, value: ir.Value | None) -> bool:
-        """Whether the model came with this value quantized."""
-        source = value.producer() if value else None
-        return source is not None and source.op_type == "DequantizeLinear" and value not in self.codings
 
     def _result(self, node: ir.Node, coding: Coding | None = None) -> None:
         """Quantize a node's result, after the bias and the clamp that a backend would apply in the same step."""
@@ -224,4 +220,4 @@ class StaticQuantizer:
         return weights
 
     def _lookup(self, table: Weight) -> None:
-        self.store.look_up(table, self._weight_coding(finite_array(table.value), self._scale_axis(table)))
+        self.store.decode_when_read(table, self._weight_coding(finite_array(table.value), self._scale_axis(table)))

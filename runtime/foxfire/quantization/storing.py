@@ -27,6 +27,12 @@ class CodeStore:
         value, is_transposed = found
         return self._editor.add(reader, name, "Transpose", value, perm=[1, 0]) if is_transposed else value
 
+    def decode_when_read(self, weight: Weight, coding: Coding) -> None:
+        if weight.is_table:
+            self._look_up(weight, coding)
+        else:
+            self.dequantize(weight.node, weight.index, coding)
+
     def dequantize(self, node: ir.Node, index: int, coding: Coding) -> None:
         """Replace a constant input by its codes and a DequantizeLinear."""
         value = node.inputs[index]
@@ -40,7 +46,7 @@ class CodeStore:
             )
         node.replace_input_with(index, self._decoded[key])
 
-    def look_up(self, table: Weight, coding: Coding) -> None:
+    def _look_up(self, table: Weight, coding: Coding) -> None:
         """Gather from a table's codes, so that only the rows that are read are decoded."""
         editor, node, name = self._editor, table.node, str(table.value.name)
         node.replace_input_with(0, self.shared(node, f"{name}/quantized", coding.encode(finite_array(table.value))))

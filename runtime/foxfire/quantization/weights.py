@@ -1,5 +1,6 @@
 """Finds a model's weights and tables, and the axis along which each gets its scales."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 # A scale for each of a table's rows would add too much to shorter ones.
 _MIN_SCALED_ROW = 16
+# With fewer weights to a scale, little is saved.
+_MIN_PER_SCALE = 4
 
 
 @dataclass
@@ -31,6 +34,12 @@ class Weight:
     @property
     def is_table(self) -> bool:
         return self.node.op_type == LOOKUP
+
+    @property
+    def is_right_matrix(self) -> bool:
+        """Whether the node multiplies rows by this one matrix."""
+        assert self.value.const_value is not None
+        return self.node.op_type in MATRIX_PRODUCTS and self.index == 1 and len(self.value.const_value.shape) == 2
 
 
 class ByContents(Generic[T]):
@@ -73,6 +82,16 @@ def find_weights(editor: Editor) -> dict[ir.Node, Weight]:
     for readers in groups:
         _agree_on_axis(readers)
     return weights
+
+
+def worth_coding(editor: Editor) -> Iterator[tuple[Weight, Array]]:
+    """The weights that are finite and would shrink, with their contents."""
+    for weight in find_weights(editor).values():
+        assert weight.value.const_value is not None
+        array = weight.value.const_value.numpy()
+        scales = 1 if weight.scale_axis is None else array.shape[weight.scale_axis]
+        if array.size >= max(scales, 1) * _MIN_PER_SCALE and np.isfinite(array).all():
+            yield weight, array
 
 
 def _weight_of(node: ir.Node, editor: Editor) -> Weight | None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import onnx
 
     from foxfire.graph.function import Function
-    from foxfire.quantization import Difference, Differences, Profile, Trial
+    from foxfire.quantization import Choice, Difference, Differences, Profile
     from foxfire.quantization.samples import Feed
 
 _FOR_STATIC = ("schema", "calibration", "calibrate_weights", "granularity", "bias")
@@ -41,7 +41,7 @@ def _choice(name: str, choices: str, text: str) -> Any:
     "--max-error",
     type=float,
     metavar="SHARE",
-    help="Write nothing that is further off on any sample.  [default: 0.15 for auto, else only a warning]",
+    help="Write nothing that is further off on any sample.  [default: 0.2 for auto, else only a warning]",
 )
 @click.option(
     "--block-size", type=int, help="For weight-only: weights to a scale.  [default: 32 for int4, else a channel]"
@@ -85,24 +85,28 @@ def command(model: Path, data: Sequence[str], output: Path | None, as_json: bool
     profile = _profile(model, samples, mode, given)
     if output is None:
         return print_json({"profile": str(given["save_profile"])}) if as_json else None
-    changed, trials = _rewrite(model, samples, profile, mode, limit, given)
+    changed, choice = _rewrite(model, samples, profile, mode, limit, given)
     found = (
         quantization.measure(model, changed, samples, progress=True) if samples else quantization.Differences((), ())
     )
-    if not trials:
+    if choice is None:
         _judge_what_was_asked_for(found, limit, is_binding=given["max_error"] is not None)
     result = load(changed)
     save(result, output, keep=[*read, *filter(None, [given["save_profile"]])])
-    mode, before, after = trials[-1].mode if trials else mode, _weight_bytes(original), _weight_bytes(result)
+    before, after = _weight_bytes(original), _weight_bytes(result)
     if after >= before:
         _warn("the weights are no smaller: only float32 ones of the main graph are changed")
     if as_json:
         sizes = {"before": before, "after": after}
-        choice = {"mode": mode, "precision": given["precision"], "trials": [asdict(each) for each in trials]}
-        return print_json({"output": str(output), "weight_bytes": sizes} | choice | asdict(found))
+        made = {"mode": choice.chosen.mode if choice else mode, "precision": given["precision"]}
+        trials = [asdict(each) | {"chosen": each is choice.chosen} for each in choice.trials] if choice else []
+        return print_json({"output": str(output), "weight_bytes": sizes, **made, "trials": trials} | asdict(found))
     if samples:
         _print_differences(found)
-    _print_choice(trials, f"{mode} {given['precision']}", limit)
+    if choice:
+        _print_choice(choice, limit)
+    else:
+        click.echo(f"Made {given['precision']}{'' if mode == 'floats' else f', {mode}'}, as asked.")
     click.echo(f"Wrote {printable(output)}. Its weights take {after:,} bytes, and the original's {before:,}.")
 
 
@@ -161,18 +165,20 @@ def _profile(model: Path, samples: "Sequence[Feed]", mode: str, given: dict[str,
 
 def _rewrite(
     model: Path, samples: "Sequence[Feed]", profile: "Profile | None", mode: str, limit: float, given: dict[str, Any]
-) -> "tuple[onnx.ModelProto, Sequence[Trial]]":
-    """The new model and, if its mode was chosen, the trials that led to it."""
+) -> "tuple[onnx.ModelProto, Choice | None]":
+    """The new model and, unless its mode was named, how that was chosen."""
     from foxfire import quantization
 
     shared = {name: given[name] for name in ("tables", "fp16_accumulation", "exclude") if given[name]}
     if mode == "auto":
         choice = quantization.choose(model, samples or None, profile=profile, max_error=limit, progress=True, **shared)
-        return choice.model, choice.trials
+        return choice.model, choice
     if mode == "floats":
-        return quantization.convert(model, **{name: given[name] for name in ("precision", *_FOR_FLOATS)}, **shared), ()
+        return quantization.convert(
+            model, **{name: given[name] for name in ("precision", *_FOR_FLOATS)}, **shared
+        ), None
     settings = {name: given[name] for name in ("precision", "block_size", *_FOR_STATIC)}
-    return quantization.quantize(model, profile, mode=mode, **settings, **shared), ()
+    return quantization.quantize(model, profile, mode=mode, **settings, **shared), None
 
 
 def _judge_what_was_asked_for(found: "Differences", limit: float, is_binding: bool) -> None:
@@ -210,12 +216,13 @@ def _print_differences(found: "Differences") -> None:
     click.echo()
 
 
-def _print_choice(trials: "Sequence[Trial]", made: str, limit: float) -> None:
-    for trial in trials:
+def _print_choice(choice: "Choice", limit: float) -> None:
+    for trial in choice.trials:
         click.echo(printable(trial))
-    if not trials:
-        click.echo(f"Made {made.removeprefix('floats ')}, as asked.")
-    elif trials[-1].error is None:
-        click.echo(f"Chose {made} by the profile alone. Give --data too, and the error is measured.")
+    if choice.chosen.error is None:
+        why = "judged by the profile alone; give --data too, and the error is measured"
+    elif choice.chosen.has_margin:
+        why = f"the fastest mode that is safely within an error of {limit * 100:.3g}%"
     else:
-        click.echo(f"Chose {made}, the first of the modes, fastest first, with an error within {limit * 100:.3g}%.")
+        why = f"the most accurate of the modes that are within an error of {limit * 100:.3g}%"
+    click.echo(f"Chose int8, {choice.chosen.title}: {why}.")
