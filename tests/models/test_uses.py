@@ -1,6 +1,7 @@
 """Real models through the client, and quantized."""
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks import runners
@@ -35,6 +36,7 @@ def test_resnet18_in_int8(tmp_path):
     path, small, unseen = MODELS["resnet18"].path, tmp_path / "int8.onnx", images(4)
     small.write_bytes(quantization.quantize(path, quantization.profile(path, images(16))).SerializeToString())
     assert small.stat().st_size < path.stat().st_size / 3
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(small).graph.node}
 
     def directions(run):
         (logits,) = run(unseen)
@@ -45,3 +47,29 @@ def test_resnet18_in_int8(tmp_path):
     for runtime in runners.foxfire, runners.onnxruntime:
         cosines = (directions(runtime(small, 2)) * expected).sum(1)
         assert cosines.min() >= 0.99
+
+
+def short_texts(rows):
+    """The first 20 tokens of some passages, ended or padded as the tokenizer would."""
+    whole = {name: array[rows] for name, array in MODELS["minilm"].feed("b8s128").items()}
+    feed = {name: array[:, :20].copy() for name, array in whole.items()}
+    ends = whole["input_ids"][np.arange(len(feed["input_ids"])), whole["attention_mask"].sum(1) - 1]
+    feed["input_ids"][:, -1] = ends * feed["attention_mask"][:, -1]
+    return feed
+
+
+@pytest.mark.parametrize("mode", ["auto", "dynamic"])
+def test_minilm_in_int8(tmp_path, mode):
+    path, small, unseen = MODELS["minilm"].path, tmp_path / "int8.onnx", short_texts(slice(4, 8))
+    onnx.save(quantization.quantize(path, quantization.profile(path, short_texts(slice(4))), mode=mode), small)
+    assert small.stat().st_size < 0.27 * path.stat().st_size
+
+    def directions(run):
+        """Of each text's pooled embedding, and of each token's."""
+        (tokens,), is_token = run(unseen), unseen["attention_mask"] == 1
+        vectors = np.concatenate([tokens.sum(1, where=is_token[..., None]), tokens[is_token]])
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    expected = directions(runners.onnxruntime(path, 1))
+    for runtime in runners.foxfire, runners.onnxruntime:
+        assert (directions(runtime(small, 2)) * expected).sum(1).min() >= 0.99

@@ -11,7 +11,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 2**-9, "int8": 2 / 255}
 
 def in_precision(network, precision):
     if precision == "int8":
-        return quantization.quantize(network.model, quantization.profile(network.model, network.feed))
+        return quantization.quantize(network.model, quantization.profile(network.model, network.feed), mode="static")
     return network.model if precision == "float32" else quantization.convert(network.model, precision)
 
 

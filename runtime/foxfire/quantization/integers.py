@@ -60,11 +60,9 @@ def quantize(
         return modes.static(histograms_for(profile, modes.original), settings)[0]
     if mode == "dynamic":
         return modes.dynamic()
-    return (
-        modes.weight_only(4, block_size or DEFAULT_BLOCK_SIZE)
-        if precision == "int4"
-        else modes.weight_only(8, block_size)
-    )
+    if precision == "int4":
+        return modes.weight_only(4, block_size or DEFAULT_BLOCK_SIZE)
+    return modes.weight_only(8, block_size)
 
 
 def implied_mode(precision: str, block_size: int | None, has_static_options: bool) -> str:

@@ -32,6 +32,6 @@ def replace_product(editor: Editor, node: ir.Node, result: ir.Value) -> None:
         return editor.add(node, f"{name}/applied", "Mul", value, editor.constant(name, np.array(factor, np.float32)))
 
     result, bias = times(result, "alpha"), (*node.inputs, None)[2]
-    if bias is not None and node.attributes.get_float("beta", 1.0):
+    if bias is not None and node.attributes.get_float("beta", 1.0) != 0:
         result = editor.add(node, f"{node.name}/biased", "Add", result, times(bias, "beta"))
     editor.replace(node.outputs[0], result)

@@ -86,12 +86,12 @@ class StaticQuantizer:
                 self._product(node)
                 self._result(node)
         elif node.op_type in FOLLOWERS | MOVERS:
-            floats = {index: value for index, value in enumerate(node.inputs) if self.editor.is_float32(value)}
+            floats = {index: v for index, v in enumerate(node.inputs) if v is not None and self.editor.is_float32(v)}
             coded = {index: self.stand_ins.get(value, value) for index, value in floats.items()}
             if all(value in self.codings for value in coded.values()):
                 for index, value in coded.items():
                     node.replace_input_with(index, value)
-                self._result(node, self.codings[coded[0]] if node.op_type in MOVERS else None)  # type: ignore[index]
+                self._result(node, self.codings[coded[0]] if node.op_type in MOVERS else None)
 
     def _result(self, node: ir.Node, coding: Coding | None = None) -> None:
         """Quantize a node's result, after the bias and the clamp that a backend would apply in the same step."""

@@ -30,9 +30,9 @@ _MIN_LABELS_OF_SAMPLE = 256
 
 
 class _Parts(NamedTuple):
-    """For each of some parts of an output: its values' count, sum and sum of squares, and the error's squares."""
+    """For each of some parts of an output: its length, its sum, and the sums of its and its error's squares."""
 
-    count: Array
+    lengths: Array
     total: Array
     squares: Array
     error_squares: Array
@@ -44,12 +44,12 @@ class _Parts(NamedTuple):
 
     def sizes(self, offset: float) -> Array:
         """Root mean squares."""
-        centred = self.squares - 2 * offset * self.total + self.count * offset**2
-        return np.sqrt(np.clip(centred, _MIN_SIZE_WITHOUT_OFFSET**2 * self.squares, self.squares) / self.count)
+        centred = self.squares - 2 * offset * self.total + self.lengths * offset**2
+        return np.sqrt(np.clip(centred, _MIN_SIZE_WITHOUT_OFFSET**2 * self.squares, self.squares) / self.lengths)
 
     def errors(self, sizes: Array) -> Array:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(self.error_squares == 0, 0, np.sqrt(self.error_squares / self.count) / sizes)
+            return np.where(self.error_squares == 0, 0, np.sqrt(self.error_squares / self.lengths) / sizes)
 
 
 class _Rows(NamedTuple):
@@ -108,7 +108,9 @@ class WorstError:
         for axis in {1, expected.ndim - 1} if expected.ndim > 1 else ():
             others = tuple(each for each in range(expected.ndim) if each != axis)
             parts, key = _Parts.along(others, expected, error, counted), (axis, expected.shape[axis])
-            sums = np.stack([parts.count, (counted & (expected == 0)).sum(others), parts.squares, parts.error_squares])
+            sums = np.stack(
+                [parts.lengths, (counted & (expected == 0)).sum(others), parts.squares, parts.error_squares]
+            )
             self._channels[key] = self._channels.get(key, 0) + sums
 
     def error(self) -> float:
@@ -129,7 +131,7 @@ class WorstError:
         if not self._samples:
             return
         samples, offset, typical = self._all_samples()
-        yield samples.errors(np.maximum(samples.sizes(offset), typical * _chance_share(samples.count))).max()
+        yield samples.errors(np.maximum(samples.sizes(offset), typical * _chance_share(samples.lengths))).max()
         yield from (errors.max(initial=0, where=is_token) for errors, is_token in self._row_errors())
         for counts, zeros, squares, error_squares in self._channels.values():
             judged = (counts >= _MIN_CHANNEL_VALUES) & (zeros == 0) & (squares > 0)  # A clamp's channel may be dead.
@@ -142,12 +144,12 @@ class WorstError:
         for rows, is_token, least in self._rows:
             sizes = rows.sizes(offset)
             of_sample = np.maximum(np.sqrt(np.square(sizes).mean(1, keepdims=True)), typical * least)
-            yield rows.errors(np.maximum(sizes, of_sample * np.maximum(least, _chance_share(rows.count)))), is_token
+            yield rows.errors(np.maximum(sizes, of_sample * np.maximum(least, _chance_share(rows.lengths)))), is_token
 
     def _all_samples(self) -> tuple[_Parts, float, float]:
         """With the offset that their values share, and a typical one's size."""
         samples = _Parts(*map(np.concatenate, zip(*self._samples, strict=True)))
-        count = samples.count.sum()
+        count = samples.lengths.sum()
         offset = samples.total.sum() / count if count >= _MIN_VALUES_FOR_OFFSET else 0.0
         sizes = samples.sizes(offset)
         return samples, offset, float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0

@@ -174,9 +174,8 @@ def _rewrite(
         choice = quantization.choose(model, samples or None, profile=profile, max_error=limit, progress=True, **shared)
         return choice.model, choice
     if mode == "floats":
-        return quantization.convert(
-            model, **{name: given[name] for name in ("precision", *_FOR_FLOATS)}, **shared
-        ), None
+        settings = {name: given[name] for name in ("precision", *_FOR_FLOATS)}
+        return quantization.convert(model, **settings, **shared), None
     settings = {name: given[name] for name in ("precision", "block_size", *_FOR_STATIC)}
     return quantization.quantize(model, profile, mode=mode, **settings, **shared), None
 
