@@ -58,6 +58,18 @@ def test_an_ignored_field_is_named_by_its_path(tmp_path, config, names):
     assert recipe_of(tmp_path, config).ignored == tuple(names.split())
 
 
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ("version_policy { specific { version: 1 } }", "version_policy.specific.version"),
+        ("dynamic_batching { priority_levels: 2 default_priority: 1 }", "dynamic_batching.default_priority"),
+    ],
+)
+def test_a_misspelling_is_named_in_the_refusal_that_it_causes(tmp_path, config, name):
+    with refused(Status.INVALID_PROPERTY, f"ignored fields: {name!r}"):
+        recipe_of(tmp_path, config)
+
+
 IGNORED_IN_JSON = {
     "none": ({"maxBatchSize": 2, "input": [{"name": "x", "data_type": "TYPE_FP32"}], "optimization": None}, ""),
     "top": ({"max_batchsize": 2}, "max_batchsize"),

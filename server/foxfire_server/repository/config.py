@@ -56,7 +56,6 @@ def _parse_text(text: str) -> tuple[Config, list[str]]:
     # The parser can pass over an unknown list only if a colon comes before it.
     text = _LIST_FIELD.sub(lambda match: match[1] or f":{match[0]}", text)
     config = text_format.Parse(text, messages.ModelConfig(), allow_unknown_field=True)
-    _check(config)
     return config, [*ignored.unused(config), *ignored.unknown_in_text(text)]
 
 
@@ -69,7 +68,6 @@ def from_json(text: str, on_disk: Config) -> tuple[Config, list[str]]:
         raise _invalid(f"parameter 'config': {' '.join(str(error).split())}") from None
     if others := _file_names(config) - _file_names(on_disk):
         raise _invalid(f"parameter 'config' names the file {min(others)!r}; only {CONFIG_FILE} may name files")
-    _check(config)
     return config, [*ignored.unused(config), *unknown]
 
 
@@ -91,7 +89,8 @@ def _file_names(config: Config) -> set[str]:
     return {config.default_model_filename, *_label_names(config), *_warm_up_names(config)} - {""}
 
 
-def _check(config: Config) -> None:
+def check(config: Config) -> None:
+    """Refuse what no model could honour. It must come before any file that the configuration names is opened."""
     present = {field.name for field, _ in config.ListFields()}
     refused = [name for name in _REFUSED if name in present]
     refused += [f"allow_ragged_batch on {each.name!r}" for each in config.input if each.allow_ragged_batch]

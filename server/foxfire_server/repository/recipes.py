@@ -1,6 +1,7 @@
 """What the files of a repository ask to have served, found without loading any model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -79,16 +80,28 @@ def read_recipes(
         config, fields = (messages.ModelConfig(), []) if folder is None else configs.read(folder)
         if override is not None:
             config, fields = configs.from_json(override, config)
-        sources: Mapping[int, Path | bytes] = uploads or layout.version_files(
-            paths[0], config.default_model_filename or layout.MODEL_FILE
-        )
+        if config.name not in ("", name):
+            fields.append("name")
+        ignored = tuple(dict.fromkeys(each[:_MAX_IGNORED_LENGTH] for each in fields))[:_MAX_IGNORED]
+        with _naming(ignored):
+            configs.check(config)
+            filename = config.default_model_filename or layout.MODEL_FILE
+            sources: Mapping[int, Path | bytes] = uploads or layout.version_files(paths[0], filename)
+            versions = configs.select_versions(config, sources)
     except OSError as error:
         raise unreadable(error) from None
-    if config.name not in ("", name):
-        fields.append("name")
-    ignored = tuple(dict.fromkeys(each[:_MAX_IGNORED_LENGTH] for each in fields))[:_MAX_IGNORED]
-    versions = configs.select_versions(config, sources)
     return [Recipe(name, version, sources[version], config, folder, ignored) for version in versions]
+
+
+@contextmanager
+def _naming(ignored: Sequence[str]) -> Iterator[None]:
+    """Adds the ignored fields to the refusal of a wrong setting, since a misspelt one may be its cause."""
+    try:
+        yield
+    except FoxfireError as error:
+        if not ignored or error.status is Status.UNSUPPORTED_PROPERTY:
+            raise
+        raise FoxfireError(error.status, f"{error.message}; ignored fields: {', '.join(map(repr, ignored))}") from None
 
 
 def unreadable(error: OSError) -> FoxfireError:
