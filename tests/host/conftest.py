@@ -1,11 +1,14 @@
+import sys
 import threading
 
 import numpy as np
 import pytest
 
+from foxfire import backends
 from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
 from foxfire.kernels import registry
+from tests.support import card
 from tests.support.host import PATIENCE, model_of, wait_for
 
 
@@ -56,7 +59,10 @@ def gate(operator):
 
 
 @pytest.fixture
-def new_host(gate):
+def new_host(gate, monkeypatch):
+    """Its devices may also be of the backend `card`, which has a memory of its own."""
+    monkeypatch.setitem(backends.BACKENDS, "card", ())
+    monkeypatch.setitem(sys.modules, "foxfire.backends.card", card)
     hosts = []
 
     def create(*devices, **options):

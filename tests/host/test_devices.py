@@ -10,6 +10,7 @@ import pytest
 from foxfire import FoxfireError, Session, Status, system
 from foxfire.graph.loader import load
 from foxfire.host.devices.spec import parse_devices
+from foxfire.host.manager import HostManager
 from foxfire.limits import LIMITS
 from tests.support.host import layers, model_of, rows, wait_for
 
@@ -87,7 +88,7 @@ def test_default_threads_follow_the_cpu_quota(container, own, files, threads):
 
 def test_default_memory_follows_the_cgroups_limit(container):
     container("0::/", {"memory.max": "123456789"})
-    assert parse_devices(["cpu"])[0].memory == 123456789
+    assert HostManager(["cpu"]).devices[0].memory_bytes == 123456789
 
 
 def test_five_models_under_a_quota_of_two_cores_compute_on_two_threads(container, operator):

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import onnx_ir as ir
 
 from foxfire.context import RunContext
-from foxfire.dtypes import Value
 from foxfire.errors import Status
 from foxfire.graph.function import Function
 from foxfire.report import Support
+from foxfire.values import DeviceMemory
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,12 @@ class Assessment:
 class Executable(Protocol):
     """A compiled Function. It owns its weights, keeps no reference to the graph, and serves many threads at once."""
 
-    def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
+    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], context: RunContext) -> dict[str, Any]:
         """Compute the named outputs. `inputs` is complete and matches the declared types and fixed dimensions.
 
-        The results belong to the caller: they share no memory with weights, inputs or later runs.
+        Its tensors are in the backend's `memory`, and are only read. Those of carried state may be strided views.
+        The results are there too, or on the host. They belong to the caller: they share no memory with weights,
+        inputs or later runs.
         """
 
 
@@ -53,6 +55,9 @@ class Backend(Protocol):
     """Each device has an instance of its own."""
 
     name: str
+
+    @property
+    def memory(self) -> DeviceMemory: ...
 
     @property
     def arenas(self) -> IdleMemory | None: ...

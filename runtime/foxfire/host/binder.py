@@ -10,6 +10,7 @@ import numpy as np
 from foxfire.dtypes import Array, Value, ValueSpec, ValueType, describe_tensor, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.limits import LIMITS, check_tensor_size
+from foxfire.values import DeviceTensor, Tensor
 
 _STRING = 8
 _NAMES_SHOWN = 12
@@ -31,17 +32,20 @@ class Binder:
             raise FoxfireError(Status.INVALID_VALUE, message)
         bound: dict[str, Value] = dict(self._defaults)
         for name, value in given.items():
-            if name not in self._inputs:
-                raise _unknown("input", name, self._inputs)
-            try:
-                bound[name] = _conform(value, self._inputs[name])
-            except FoxfireError as error:
-                raise error.within(f"input {name!r}") from None
+            bound[name] = self.bind_input(name, value)
         if len(bound) < len(self._inputs):
             missing = [name for name in self._inputs if name not in bound]
             subject = "input {} is" if len(missing) == 1 else "inputs {} are"
             raise FoxfireError(Status.UNIDENTIFIED_NAME, f"{subject.format(list_names(missing))} missing")
         return bound
+
+    def bind_input(self, name: str, value: Any) -> Any:
+        if name not in self._inputs:
+            raise _unknown("input", name, self._inputs)
+        try:
+            return conform(value, self._inputs[name])
+        except FoxfireError as error:
+            raise error.within(f"input {name!r}") from None
 
     def bind_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
         """The names asked for, once each; all of them if none is."""
@@ -81,28 +85,37 @@ def _unknown(kind: str, name: object, known: Iterable[str]) -> FoxfireError:
     return FoxfireError(Status.INVALID_NAME, message)
 
 
-def _conform(value: Any, declared: ValueType) -> Value:
+def conform(value: Any, declared: ValueType) -> Any:
+    """`value` in the form that backends expect of the `declared` type. A device tensor stays where it is."""
     if declared.kind == "tensor":
         return _tensor(value, declared)
     element = declared.element or ValueType()
     if declared.kind == "optional":
-        return None if value is None else _conform(value, element)
+        return None if value is None else conform(value, element)
     if declared.kind == "sequence" and isinstance(value, list | tuple):
         # The elements of a sequence may differ in shape, whatever shape is declared for them.
         shapeless = ValueType(element.kind, element.code, None, element.element)
-        return [_conform(item, shapeless) for item in value]
+        return [conform(item, shapeless) for item in value]
     if declared.kind == "map" and isinstance(value, Mapping):
         keys = _tensor(list(value), ValueType(code=declared.code)).tolist()
         for item in value.values():
-            _conform(item, ValueType(element.kind, element.code, None, element.element))
+            conform(item, ValueType(element.kind, element.code, None, element.element))
         return dict(zip(keys, value.values(), strict=True))
     raise FoxfireError(Status.MISMATCHING_DATATYPE, f"expected {declared}, got {type(value).__name__}")
 
 
-def _tensor(value: Any, declared: ValueType) -> Array:
-    if not declared.code and (value is None or isinstance(value, list | dict)):
-        return value  # type: ignore[return-value]  # Nothing is declared, so it need not be a tensor.
-    array = value if type(value) is np.ndarray else _to_array(value, declared)
+def _tensor(value: Any, declared: ValueType) -> Any:
+    if type(value) is np.ndarray:
+        array = value
+    elif isinstance(value, DeviceTensor):
+        if declared.code and value.dtype != numpy_type(declared.code):
+            raise _mismatch(Status.MISMATCHING_DATATYPE, declared, value)
+        _check_shape(value, declared)
+        return value
+    elif not declared.code and (value is None or isinstance(value, list | dict)):
+        return value  # Nothing is declared, so it need not be a tensor.
+    else:
+        array = _to_array(value, declared)
     if array.nbytes > LIMITS.max_tensor_bytes:
         check_tensor_size(array.shape, array.itemsize)
     if declared.code == _STRING:
@@ -111,14 +124,19 @@ def _tensor(value: Any, declared: ValueType) -> Array:
         if array.dtype.newbyteorder() != numpy_type(declared.code):
             raise _mismatch(Status.MISMATCHING_DATATYPE, declared, array)
         array = array.astype(numpy_type(declared.code))
-    if declared.shape is not None:
-        if array.ndim != len(declared.shape):
-            raise _mismatch(Status.MISMATCHING_SHAPE, declared, array)
-        for dim, size in zip(declared.shape, array.shape, strict=True):
-            if dim != size and isinstance(dim, int):
-                raise _mismatch(Status.MISMATCHING_SHAPE, declared, array)
+    _check_shape(array, declared)
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy(order="C")
+
+
+def _check_shape(tensor: Tensor, declared: ValueType) -> None:
+    if declared.shape is not None:
+        shape = tensor.shape
+        if len(shape) != len(declared.shape):
+            raise _mismatch(Status.MISMATCHING_SHAPE, declared, tensor)
+        for dim, size in zip(declared.shape, shape, strict=True):
+            if dim != size and isinstance(dim, int):
+                raise _mismatch(Status.MISMATCHING_SHAPE, declared, tensor)
 
 
 def _to_array(value: Any, declared: ValueType) -> Array:
@@ -168,7 +186,7 @@ def _strings(array: Array, declared: ValueType) -> Array:
     return np.array(texts, dtype=object).reshape(array.shape)
 
 
-def _mismatch(status: Status, declared: ValueType, array: Array) -> FoxfireError:
+def _mismatch(status: Status, declared: ValueType, array: Tensor) -> FoxfireError:
     name = "string" if declared.code == _STRING and status == Status.MISMATCHING_SHAPE else array.dtype.name
     got = f"{name}[{','.join(map(str, array.shape))}]"
     return FoxfireError(status, f"expected {describe_tensor(declared.code, declared.shape)}, got {got}")

@@ -8,22 +8,23 @@ from collections.abc import Callable, Sequence
 from foxfire import system
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host.binder import Binder
+from foxfire.host.carried import Carried, Carrying, carry
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.devices.spec import parse_devices
 from foxfire.host.network import Network
 from foxfire.host.placing.placement import Placement, place
 from foxfire.host.placing.plan import PlanSource, parse_plan
-from foxfire.host.running.batching import Batcher, Batching
+from foxfire.host.running.batching import Batcher, Batching, StackedRows, SteppedSequences
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
 from foxfire.host.running.route import CompiledPartition
 from foxfire.host.running.run import Run
 from foxfire.host.running.scheduler import Scheduler
+from foxfire.host.running.sequence import RunSequence
 from foxfire.report import Report
 from foxfire.tracing import Trace
 
-__all__ = ["Batching", "HostManager", "Network", "Run", "shared_host"]
+__all__ = ["Batching", "Carried", "HostManager", "Network", "Run", "RunSequence", "shared_host"]
 
 MAX_QUEUE = 256
 MAX_HOST_QUEUE = 1024
@@ -83,10 +84,10 @@ class HostManager:
     def remove_observer(self, observer: Callable[[Run], None]) -> None:
         self.scheduler.observers = tuple(each for each in self.scheduler.observers if each != observer)
 
-    def check(self, function: Function, plan: PlanSource = None) -> Report:
+    def check(self, function: Function, plan: PlanSource = None, carried: Sequence[Carried] = ()) -> Report:
         """What `add` would do now. A fault in the model or the plan is the report's status."""
         try:
-            return self._place(function, plan).report
+            return self._place(carry(function, carried).function, plan).report
         except FoxfireError as error:
             return Report(error.status, error.message)
 
@@ -96,26 +97,28 @@ class HostManager:
         *,
         name: str,
         plan: PlanSource = None,
-        batching: Batching | None = None,
+        batching: Batching | Batcher | None = None,
+        carried: Sequence[Carried] = (),
         max_queue: int | None = None,
     ) -> Network:
         """Optimise, place and compile a model. If that fails, the host is left as it was.
 
-        `name` is a label, and need not be unique. `batching` has effect only if `report.batchable`.
+        `name` is a label, and need not be unique. `Batching` has effect only if `report.batchable`; a `Batcher` of the
+        caller's own answers for itself. With `carried` pairs, each run belongs to a sequence.
         """
         token = object()
         try:
             self._loading.add(token)
-            placement = self._reserve(function, plan, token)
+            carrying = carry(function, carried)
+            placement = self._reserve(carrying.function, plan, token)
             partitions = [
                 CompiledPartition.compile(index, partition.piece.function, partition.devices)
                 for index, partition in enumerate(placement.partitions)
             ]
-            binder, report = Binder(function.inputs, function.outputs, function.defaults), placement.report
-            stacked = tuple(spec.name for spec in function.inputs if spec.required)
-            batcher = Batcher(batching, stacked) if batching and stacked and report.batchable else None
-            lane = Lane(partitions, binder, batcher, self._max_queue if max_queue is None else max_queue)
-            network = Network(self, name, lane, report)
+            batcher = _batcher(batching, carrying, placement.report)
+            max_queue = self._max_queue if max_queue is None else max_queue
+            lane = Lane(name, partitions, carrying.binder, carrying.states, batcher, max_queue)
+            network = Network(self, lane, placement.report)
             for observer in self.load_observers:
                 observer(network, function)
             self._publish(network, token)
@@ -126,7 +129,7 @@ class HostManager:
             raise
         finally:
             self._loading.discard(token)
-        del placement
+        del placement, carrying
         system.return_free_memory()
         return network
 
@@ -188,12 +191,23 @@ class HostManager:
 
     def _after_fork(self) -> None:
         """The threads that were running or loading a model exist only in the parent."""
-        self.scheduler.after_fork([network.lane for network in self._networks])
         for device in self.devices:
             device.forget_runs()
+        self.scheduler.after_fork([network.lane for network in self._networks])
         for token in self._loading.difference(self._networks.values()):
             self._refund(token)
         self._loading.clear()
+
+
+def _batcher(batching: Batching | Batcher | None, carrying: Carrying, report: Report) -> Batcher | None:
+    if not isinstance(batching, Batching):
+        return batching
+    if not report.batchable:
+        return None
+    inputs, defaults = carrying.function.inputs, carrying.function.defaults
+    if carrying.states:
+        return SteppedSequences(batching, inputs, defaults, [state.input for state in carrying.states])
+    return StackedRows(batching, inputs, defaults)
 
 
 _hosts: "weakref.WeakSet[HostManager]" = weakref.WeakSet()

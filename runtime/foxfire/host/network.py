@@ -2,17 +2,22 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, Protocol
 
 import numpy as np
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
+from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
 from foxfire.host.running.run import Run, check_seconds
 from foxfire.host.running.scheduler import Scheduler
+from foxfire.host.running.sequence import RunSequence
 from foxfire.report import Report
 from foxfire.tracing import Trace, TraceLevel
+
+IDLE_SECONDS = 300.0
 
 
 class NetworkOwner(Protocol):
@@ -27,8 +32,8 @@ class NetworkOwner(Protocol):
 class Network:
     """It keeps the model's signature and its Executables, and nothing of its graph."""
 
-    def __init__(self, host: NetworkOwner, name: str, lane: Lane, report: Report) -> None:
-        self.name = name
+    def __init__(self, host: NetworkOwner, lane: Lane, report: Report) -> None:
+        self.name = lane.name
         self.binder = lane.binder
         self.inputs = lane.binder.inputs
         self.outputs = lane.binder.outputs
@@ -52,13 +57,14 @@ class Network:
         yield_after: float | None = None,
         max_peers: int | None = None,
         trace: Trace | None = None,
+        sequence: RunSequence | None = None,
     ) -> Run:
         """Bind a request, for `start` or `execute`.
 
         A lower `priority` goes first. `timeout` counts in seconds from now to the end of the run, and
         `queue_timeout` from when it is queued to when it starts computing. Once queued for `yield_after` seconds,
         it goes behind the runs of its priority that have not yielded. It is refused if `max_peers` runs of its
-        priority are waiting already.
+        priority are waiting already. A model that carries state needs a `sequence`.
         """
         start_ns = time.monotonic_ns()
         if trace is None and self._host.tracer is not None:
@@ -71,6 +77,8 @@ class Network:
                 check_seconds("yield_after", yield_after)
             if not isinstance(priority, (int, np.integer)):
                 raise FoxfireError(Status.INVALID_VALUE, f"priority must be a whole number, got {priority!r}")
+            if sequence is not None or self.lane.states:
+                self._check_sequence(sequence)
             bound, requested = self.binder.bind_inputs(inputs), self.binder.bind_outputs(outputs)
         except FoxfireError as error:
             args = {"status": error.status.name, "error": error.message}
@@ -78,9 +86,11 @@ class Network:
         finally:
             if trace is not None:
                 trace.add("bind", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
-        run = Run(self, bound, requested, start_ns, priority, timeout, queue_timeout, yield_after, max_peers, trace)
-        if self.lane.batcher is not None:
-            run.rows, run.batch_key = self.lane.batcher.classify(inputs, bound)
+        run = Run(
+            self, bound, requested, start_ns, priority, timeout, queue_timeout, yield_after, max_peers, trace, sequence
+        )
+        if self.lane.batcher is not None and sequence is None:
+            run.rows, run.batch_key = self.lane.batcher.classify(bound)
         return run
 
     def start(self, run: Run) -> Run:
@@ -104,6 +114,39 @@ class Network:
         """Prepare and start a run. The options are `prepare`'s."""
         return self.start(self.prepare(inputs, outputs, **options))
 
+    def open_sequence(
+        self, initial: Mapping[str, Any] | None = None, *, room: int = 0, idle_seconds: float = IDLE_SECONDS
+    ) -> RunSequence:
+        """Start a sequence, from the `initial` values of some carried inputs and the model's for the others.
+
+        Each state that grows has `room` for so many positions from the start, and needs no more memory until it is
+        longer. The sequence expires when it has had no run for `idle_seconds`.
+        """
+        lane, partitions = self.lane, list(self.lane.partitions)
+        if lane.closed:
+            raise lane.released_error()
+        if not lane.states:
+            raise FoxfireError(Status.INVALID_STATE, f"model {self.name!r} carries no state")
+        if not (isinstance(idle_seconds, Real) and idle_seconds > 0):
+            raise FoxfireError(Status.INVALID_VALUE, f"idle_seconds must be above 0, got {idle_seconds!r}")
+        if not (isinstance(room, Integral) and room >= 0):
+            raise FoxfireError(Status.INVALID_VALUE, f"room must be a whole number from 0, got {room!r}")
+        sequence = RunSequence(lane.states, partitions, idle_seconds)
+        try:
+            sequence.fill(initial or {}, int(room))
+            self._scheduler.open_sequence(lane, sequence)
+        except BaseException as error:
+            sequence.free()
+            if isinstance(error, MemoryError):
+                raise as_foxfire_error(error, "opening a sequence") from None
+            raise
+        return sequence
+
+    def close_sequence(self, sequence: RunSequence) -> None:
+        """Refuse its new runs, and free its state after those that were admitted. It does not wait for them."""
+        self._check_sequence(sequence)
+        self._scheduler.close_sequence(self.lane, sequence)
+
     def cancel_runs(self, cause: FoxfireError | None = None) -> None:
         for run in list(self.lane.unfinished):
             run.cancel(cause)
@@ -112,7 +155,7 @@ class Network:
         """Refuse new runs, wait for those in flight, and give the memory back. It may be called again."""
         for run in self._scheduler.shut(self.lane):
             run.wait()
-        self.lane.unload()
+        self._scheduler.unload(self.lane)
         self._host.forget(self)
 
     def release_then(self, done: Callable[[], None]) -> None:
@@ -130,3 +173,9 @@ class Network:
                 done()
 
         go_on()
+
+    def _check_sequence(self, sequence: RunSequence | None) -> None:
+        if sequence is None:
+            raise FoxfireError(Status.INVALID_STATE, f"model {self.name!r} carries state, so a run needs a sequence")
+        if sequence.specs is not self.lane.states:
+            raise FoxfireError(Status.INVALID_STATE, f"the sequence is not one of model {self.name!r}")

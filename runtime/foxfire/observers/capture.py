@@ -45,8 +45,11 @@ class Capture:
             self._saved[network] = folder, itertools.count()
 
     def save_run(self, run: Run) -> None:
-        """Runs that never started are left out: under overload they would crowd out the rest."""
-        if run.started_ns and run.network in self._saved:
+        """Runs that never started are left out: under overload they would crowd out the rest.
+
+        So are those of a sequence, which cannot be replayed without its state.
+        """
+        if run.started_ns and run.sequence is None and run.network in self._saved:
             folder, numbers = self._saved[run.network]
             if (number := next(numbers)) < self._max_runs:
                 self._publish(folder / f"test_data_set_{number}", partial(_write_run, run))

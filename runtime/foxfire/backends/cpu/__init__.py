@@ -16,6 +16,7 @@ from foxfire.graph.function import Function, origins
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 from foxfire.passes.decompose import decompose
 from foxfire.report import Support
+from foxfire.values import HOST_MEMORY
 
 __all__ = ["create", "native_operators"]
 
@@ -27,6 +28,7 @@ def native_operators() -> dict[tuple[str, str], str]:
 
 class CpuBackend:
     name = "cpu"
+    memory = HOST_MEMORY
 
     def __init__(self, target: Target, threads: int, pool: str = "", cores: frozenset[int] = frozenset()) -> None:
         self._target, self._threads, self._pool, self._cores = target, threads, pool, cores

@@ -13,6 +13,7 @@ from foxfire.graph.function import Function, all_graphs, subgraphs
 from foxfire.kernels.binding import prepare
 from foxfire.passes.recomposing import recompose
 from foxfire.report import Support
+from foxfire.values import HOST_MEMORY
 
 __all__ = ["BoundNode", "create", "verdict"]
 
@@ -35,6 +36,7 @@ def verdict(node: ir.Node, function: Function) -> Verdict:
 
 class Interpreter:
     name = "interpreter"
+    memory = HOST_MEMORY
     arenas = None
 
     def __init__(self, threads: int) -> None:

@@ -11,10 +11,12 @@ from foxfire.backends.protocol import Assessment, Executable
 from foxfire.dtypes import numpy_type
 from foxfire.graph.function import Function, all_graphs
 from foxfire.graph.shapes import analyze
+from foxfire.values import HOST_MEMORY
 
 
 class OnnxRuntime:
     name = "onnxruntime"
+    memory = HOST_MEMORY
     arenas = None
 
     def __init__(self, runtime: Runtime) -> None:

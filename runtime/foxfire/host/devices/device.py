@@ -1,46 +1,52 @@
 """One device: its backend, its memory account and its cores."""
 
+import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from foxfire.backends import create_backend
 from foxfire.backends.protocol import Executable
 from foxfire.context import RunContext
-from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.spec import DeviceSpec, describe_size
 from foxfire.tracing import Trace
+from foxfire.values import HOST_MEMORY, PlacedValue, Tensor, is_in, move
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Weights stay on a device. Working memory is needed only during a run, so partitions take turns with it."""
+    """Weights and carried state are `lasting`. Working memory is needed only in a run, so partitions take turns."""
 
-    weights: int = 0
+    lasting: int = 0
     working: int = 0
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.weights + other.weights, max(self.working, other.working))
+        return Footprint(self.lasting + other.lasting, max(self.working, other.working))
 
     @property
     def total(self) -> int:
-        return self.weights + self.working
+        return self.lasting + self.working
 
 
 class DeviceManager:
     def __init__(self, spec: DeviceSpec, *, own_pool: bool = False) -> None:
         self.spec = spec
         self.name = spec.name
-        self.memory_bytes = spec.memory
         options = dict(spec.options)
         if spec.backend == "cpu" and (own_pool or spec.cores):
             options["pool"] = spec.name
             if spec.cores:
                 options["cores"] = "+".join(map(str, sorted(spec.cores)))
         self.backend = create_backend(spec.backend, spec.threads, options)
+        self.memory = self.backend.memory
+        self.memory_bytes = spec.memory or self.memory.capacity()
         self._reservations: dict[object, Footprint] = {}
+        self._states: dict[object, int] = {}
         self.forget_runs()
 
     def forget_runs(self) -> None:
@@ -48,6 +54,7 @@ class DeviceManager:
         self._lock = threading.RLock()  # A collected Session may refund its memory from inside any call.
         self._claims: dict[DeviceContext, int] = {}
         self.busy: set[DeviceContext] = set()  # The scheduler fills the slots.
+        self.state_bytes = sum(self._states.values())
         self._add_up()
 
     @property
@@ -55,9 +62,20 @@ class DeviceManager:
         return self.spec.runs - len(self.busy)
 
     @property
+    def resident(self) -> Footprint:
+        """What the models and their sequences keep here, and the least that must stay free for them to run."""
+        return self._reserved + Footprint(self.state_bytes)
+
+    @property
     def used_bytes(self) -> int:
-        """Weights, and the working memory of the runs in progress."""
-        return self.resident.weights + sum(self._claims.values())
+        """Weights, carried state, and the working memory of the runs in progress."""
+        return self._reserved.lasting + self.state_bytes + sum(self._claims.values())
+
+    @property
+    def spare_bytes(self) -> int:
+        """What more could be kept here, and leave both the runs in progress and the least run their room."""
+        working = max(self._reserved.working, sum(self._claims.values()))
+        return self.memory_bytes - self._reserved.lasting - self.state_bytes - working
 
     @property
     def idle_bytes(self) -> int:
@@ -84,6 +102,26 @@ class DeviceManager:
                 if self.backend.arenas is not None:  # They may have grown for this model alone.
                     self.backend.arenas.release_idle()
 
+    def state_load(self) -> tuple[float, int]:
+        """Of several replicas, a new sequence goes to the one where this is least."""
+        return self.state_bytes / self.memory_bytes, len(self._states)
+
+    def hold_state(self, owner: object, nbytes: int, *, leave_working: bool) -> None:
+        """Count a tensor of carried state. One that will only replace another need not `leave_working` memory."""
+        with self._lock:
+            free = self.spare_bytes if leave_working else self.memory_bytes - self.used_bytes
+            if nbytes > free:
+                raise self.no_room("the state", nbytes, self.memory_bytes - max(free, 0))
+            self._states[owner] = nbytes
+            self.state_bytes += nbytes
+            self._make_room()
+
+    def drop_state(self, owner: object) -> None:
+        with self._lock:
+            if owner in self._states:
+                self.state_bytes -= self._states[owner]
+                del self._states[owner]
+
     def claim(self, context: "DeviceContext", nbytes: int) -> None:
         """Set the working memory of one run; 0 forgets it."""
         with self._lock:
@@ -97,8 +135,12 @@ class DeviceManager:
             self._make_room()
 
     def run(
-        self, executable: Executable, inputs: Mapping[str, Value], outputs: Sequence[str], context: "DeviceContext"
-    ) -> dict[str, Value]:
+        self,
+        executable: Executable,
+        inputs: Mapping[str, PlacedValue],
+        outputs: Sequence[str],
+        context: "DeviceContext",
+    ) -> dict[str, PlacedValue]:
         """Compute on the calling thread, which keeps to the device's cores meanwhile."""
         before = os.sched_getaffinity(0) if self.spec.cores and hasattr(os, "sched_setaffinity") else None
         try:
@@ -107,7 +149,7 @@ class DeviceManager:
             context.raise_if_cancelled()
             return executable.run(inputs, outputs, context)
         finally:
-            if context.claimed:
+            if context in self._claims:
                 self.claim(context, 0)
             if before:
                 os.sched_setaffinity(0, before)
@@ -120,7 +162,7 @@ class DeviceManager:
     def _add_up(self) -> None:
         while True:
             counted = dict(self._reservations)
-            self.resident = sum(counted.values(), Footprint())
+            self._reserved = sum(counted.values(), Footprint())
             if counted == self._reservations:  # A refund by the garbage collector may interrupt the sum.
                 return
 
@@ -133,18 +175,38 @@ class DeviceManager:
 class DeviceContext(RunContext):
     """One partition's share of a run, whose working memory counts against its device."""
 
+    thread: int | None = None  # That which computes it, once one has taken it up.
+    _claimed = 0  # By the backend.
+    _input_bytes = 0  # Of the inputs that had to be put in the device's memory.
+
     def __init__(self, device: DeviceManager, trace: Trace | None) -> None:
         super().__init__(trace)
         self.device = device
-        self.claimed = 0
-        self.thread: int | None = None  # That which computes it, once one has taken it up.
 
     def claim_memory(self, nbytes: int) -> None:
-        if nbytes > self.claimed:
+        if nbytes > self._claimed:
             super().claim_memory(nbytes)
-            self.device.claim(self, nbytes)
-            self.claimed = nbytes
+            self.device.claim(self, self._input_bytes + nbytes)
+            self._claimed = nbytes
 
     def has_room_for(self, nbytes: int) -> bool:
         device = self.device
-        return device.used_bytes + device.idle_bytes - self.claimed + nbytes <= device.memory_bytes
+        return device.used_bytes + device.idle_bytes - self._claimed + nbytes <= device.memory_bytes
+
+    def bring(self, value: PlacedValue) -> PlacedValue:
+        """An input as the device takes it."""
+        memory = self.device.memory
+        if is_in(value, memory):
+            return value
+        if memory is not HOST_MEMORY:
+            self._claim_input(getattr(value, "nbytes", 0))
+        return move(value, memory)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+        """Room on the device for an input."""
+        self._claim_input(math.prod(shape) * dtype.itemsize)
+        return self.device.memory.allocate(shape, dtype)
+
+    def _claim_input(self, nbytes: int) -> None:
+        self._input_bytes += nbytes
+        self.device.claim(self, self._input_bytes)

@@ -21,7 +21,10 @@ _UNITS = {"": 1, "b": 1} | {
 
 @dataclass(frozen=True)
 class DeviceSpec:
-    """`runs` is how many runs compute at once. Without `fallback` the device takes only its native nodes."""
+    """`runs` is how many runs compute at once. Without `fallback` the device takes only its native nodes.
+
+    Without `memory`, it may use all that its backend says it has.
+    """
 
     backend: str
     name: str = ""
@@ -41,13 +44,13 @@ def parse_devices(texts: Sequence[str], threads: int | None = None) -> list[Devi
     given = [_parse(text) for text in ([texts] if isinstance(texts, str) else texts)]
     if not given:
         raise FoxfireError(Status.INVALID_PROPERTY, "at least one device is needed")
-    budget, memory = threads or system.default_threads(), system.total_memory()
+    budget = threads or system.default_threads()
     specs: list[DeviceSpec] = []
     for spec in given:
         stated = [other.threads for other in given if other.backend == spec.backend]
         share = spec.threads or max(1, (budget - sum(stated)) // stated.count(0))
         name = spec.name or f"{spec.backend}{sum(other.backend == spec.backend for other in specs)}"
-        specs.append(replace(spec, name=name, threads=share, memory=spec.memory or memory))
+        specs.append(replace(spec, name=name, threads=share))
     name, count = Counter(spec.name for spec in specs).most_common(1)[0]
     if count > 1:
         raise FoxfireError(Status.INVALID_PROPERTY, f"{count} devices are named {name!r}")

@@ -68,8 +68,8 @@ class Filler:
             return False
         piece = self._cutter.cut(nodes)
         footprint = ledger[device] + self._cutter.footprint(piece, device)
-        spare = device.memory_bytes - footprint.weights
-        if spare < max(footprint.working, margin.share * (device.memory_bytes - self._resident[device].weights)):
+        spare = device.memory_bytes - footprint.lasting
+        if spare < max(footprint.working, margin.share * (device.memory_bytes - self._resident[device].lasting)):
             return False
         return not margin.typical or spare >= self._cutter.typical_working_bytes(piece) * device.spec.runs
 
@@ -123,7 +123,7 @@ class Filler:
             return device, count
         # One node that is too large for the margin anywhere must not cost the others theirs.
         if not any(self.holds(nodes[:1], each, self._resident, margin) for each in devices):
-            device = max(devices, key=lambda each: each.memory_bytes - ledger[each].weights)
+            device = max(devices, key=lambda each: each.memory_bytes - ledger[each].lasting)
             if self.holds(nodes[:1], device, ledger):
                 return device, 1
         raise self._no_room(nodes[0], ledger)
@@ -138,11 +138,11 @@ class Filler:
         return low
 
     def _no_room(self, node: ir.Node, ledger: Ledger) -> FoxfireError:
-        device = max(self._takers[node], key=lambda device: device.memory_bytes - ledger[device].weights)
+        device = max(self._takers[node], key=lambda device: device.memory_bytes - ledger[device].lasting)
         whole = describe_size(self._cutter.footprint(self._cutter.whole, device).total)
         own = describe_size(self._cutter.footprint(self._cutter.cut([node]), device).total)
         free = ", ".join(
-            f"{each.name} has {describe_size(each.memory_bytes - self._resident[each].weights)} free"
+            f"{each.name} has {describe_size(each.memory_bytes - self._resident[each].lasting)} free"
             for each in self._takers[node]
         )
         message = f"the model needs {whole}, and no device has room left for the {own} of {place(node)}: {free}"

@@ -73,10 +73,10 @@ class Partitioner:
     def _by_tables(self) -> dict[ir.Node, DeviceManager]:
         """Each table goes, with its lookups and largest first, to the device with most room."""
         groups, homes = lookup_groups(self._cutter.nodes), self._preferred()
-        room = {device: device.memory_bytes - self._resident[device].weights for device in self._devices}
+        room = {device: device.memory_bytes - self._resident[device].lasting for device in self._devices}
 
         def weight(nodes: list[ir.Node], device: DeviceManager) -> int:
-            return self._cutter.footprint(self._cutter.cut(nodes), device).weights
+            return self._cutter.footprint(self._cutter.cut(nodes), device).lasting
 
         spread = {node for nodes in groups.values() for node in nodes}
         for device in self._devices:
@@ -129,7 +129,7 @@ class Partitioner:
             for device in partition.devices:
                 footprint = self._cutter.footprint(partition.piece, device)
                 if (ledger[device] + footprint).total > device.memory_bytes:
-                    raise device.no_room(f"partition {index}", footprint.total, ledger[device].weights)
+                    raise device.no_room(f"partition {index}", footprint.total, ledger[device].lasting)
                 ledger[device] += footprint
         return ledger
 

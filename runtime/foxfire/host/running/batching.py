@@ -1,13 +1,19 @@
-"""Joins requests along their first axis, and splits the results again."""
+"""Joins requests so that they are computed as one, and splits the results again."""
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from foxfire.dtypes import Value
+from foxfire.dtypes import Value, ValueSpec
 from foxfire.errors import FoxfireError, Status
+from foxfire.host.devices.device import DeviceContext
+from foxfire.values import DeviceTensor, PlacedValue, move, view_along
+
+# All the inputs of one run, its sequence's state among them.
+Feed: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -23,35 +29,69 @@ class Batching:
             raise FoxfireError(Status.INVALID_PROPERTY, message)
 
 
-@dataclass(frozen=True)
-class Batcher:
-    """Batching for a model whose rows are proved independent. The inputs that are not `stacked` have defaults."""
+class Batcher(Protocol):
+    """A way of joining a model's runs that changes none of their answers. A run that is alone is left as it is."""
 
-    settings: Batching
-    stacked: tuple[str, ...]
+    @property
+    def settings(self) -> Batching: ...
 
-    def classify(self, given: Mapping[str, object], inputs: Mapping[str, Value]) -> tuple[int, Hashable | None]:
-        """A request's rows, and a key that it shares with those it may join; None if it must run alone."""
-        shapes = [getattr(inputs[name], "shape", ()) for name in self.stacked]
+    def classify(self, feed: Feed) -> tuple[int, Hashable | None]:
+        """How much of `max_batch_size` a run takes, and a key that it shares with those it may join, or None."""
+
+    def join(self, name: str, feeds: Sequence[Feed], context: DeviceContext) -> PlacedValue:
+        """The batch's input `name`: on the host, or in a tensor that `context` allocated."""
+
+    def split(self, name: str, value: PlacedValue, feeds: Sequence[Feed]) -> Sequence[PlacedValue]:
+        """Each run's part of the batch's output `name`. They may be views."""
+
+
+class StackedRows:
+    """Joins along the first axis, for a model whose rows are proved independent."""
+
+    def __init__(self, settings: Batching, inputs: Sequence[ValueSpec], defaults: Mapping[str, Value]) -> None:
+        self.settings = settings
+        self._stacked = [spec.name for spec in inputs if spec.required]
+        self._defaults = dict(defaults)
+
+    def classify(self, feed: Feed) -> tuple[int, Hashable | None]:
+        shapes = [getattr(feed[name], "shape", ()) for name in self._stacked]
         rows = shapes[0][0] if shapes[0] else 1
-        if len(given) != len(shapes) or not rows or any(shape[:1] != (rows,) for shape in shapes):
+        overrides = self._defaults and any(feed[name] is not value for name, value in self._defaults.items())
+        if overrides or not rows or any(shape[:1] != (rows,) for shape in shapes):
             return rows, None
         return rows, tuple([shape[1:] for shape in shapes])
 
-    def merge(self, requests: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
-        stacks = {name: np.concatenate([request[name] for request in requests]) for name in self.stacked}
-        return {**requests[0], **stacks}
+    def join(self, name: str, feeds: Sequence[Feed], context: DeviceContext) -> PlacedValue:
+        return self._defaults[name] if name in self._defaults else np.concatenate([feed[name] for feed in feeds])
+
+    def split(self, name: str, value: PlacedValue, feeds: Sequence[Feed]) -> Sequence[PlacedValue]:
+        spans = self._spans(feeds)
+        rows = spans[-1][1]
+        if isinstance(value, list) and len(value) == rows:
+            return [value[start:stop] for start, stop in spans]
+        if isinstance(value, np.ndarray | DeviceTensor) and value.shape[:1] == (rows,):
+            return [view_along(value, 0, start, stop) for start, stop in spans]
+        raise FoxfireError(Status.MISMATCHING_SHAPE, f"output {name!r} does not have the batch's {rows} rows")
+
+    def _spans(self, feeds: Sequence[Feed]) -> list[tuple[int, int]]:
+        rows = [feed[self._stacked[0]].shape[0] for feed in feeds]
+        return list(itertools.pairwise(itertools.accumulate(rows, initial=0)))
 
 
-def split(
-    outputs: Mapping[str, Value], rows: Sequence[int], requested: Sequence[Sequence[str]]
-) -> list[dict[str, Value]]:
-    """Each request's own rows of the outputs it asked for, copied so that none holds or sees another's."""
-    for name, value in outputs.items():
-        if not isinstance(value, np.ndarray | list) or getattr(value, "ndim", 1) == 0 or len(value) != sum(rows):
-            raise FoxfireError(Status.MISMATCHING_SHAPE, f"output {name!r} does not have the batch's {sum(rows)} rows")
-    spans = itertools.pairwise(itertools.accumulate(rows, initial=0))
-    return [
-        {name: outputs[name][start:end].copy() for name in names}  # type: ignore[index]
-        for (start, end), names in zip(spans, requested, strict=True)
-    ]
+class SteppedSequences(StackedRows):
+    """Takes a step of several sequences whose states have one shape. It stacks the states where they are."""
+
+    def __init__(
+        self, settings: Batching, inputs: Sequence[ValueSpec], defaults: Mapping[str, Value], carried: Sequence[str]
+    ) -> None:
+        super().__init__(settings, inputs, defaults)
+        self._carried = frozenset(carried)
+
+    def join(self, name: str, feeds: Sequence[Feed], context: DeviceContext) -> PlacedValue:
+        if name not in self._carried:
+            return super().join(name, feeds, context)
+        memory, spans, first = context.device.memory, self._spans(feeds), feeds[0][name]
+        stack = context.allocate((spans[-1][1], *first.shape[1:]), first.dtype)
+        for feed, (start, stop) in zip(feeds, spans, strict=True):
+            memory.copy(move(feed[name], memory), view_along(stack, 0, start, stop))
+        return stack

@@ -1,44 +1,53 @@
-"""One pass over a network's partitions, for a request or for a batch of them."""
+"""One pass over a network's partitions, for a request or for a batch of them.
 
+Each partition gathers its own inputs and hands out its own outputs, so all copying happens beside the computing and
+outside the scheduler's lock. A value stays where it was made until another device, or a caller, needs it.
+"""
+
+import copy
 import logging
 import time
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
-from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.device import DeviceContext, DeviceManager
-from foxfire.host.running.batching import Batcher, split
-from foxfire.host.running.route import CompiledPartition, Route
+from foxfire.host.running.batching import Batcher
+from foxfire.host.running.route import CompiledPartition, Leg, Route
 from foxfire.host.running.run import Run
 from foxfire.tracing import Trace, TraceLevel
+from foxfire.values import HOST_MEMORY, PlacedValue, to_host
 
 _log = logging.getLogger("foxfire.host")
 
 # What a partition gave, or why it failed.
-Outcome = dict[str, Value] | FoxfireError
+Outcome = dict[str, PlacedValue] | FoxfireError
 
 
 class Job:
-    """`compute` is called without the scheduler's lock, and the other methods with it."""
+    """`compute` is called without the scheduler's lock, and the other methods with it.
+
+    If it is over without an `error`, `answers` has each run's outputs, and each run's sequence has its state staged.
+    """
 
     def __init__(self, runs: list[Run], route: Route, batcher: Batcher | None) -> None:
         self.runs = runs
-        self.rows = runs[0].rows
         self.route = route
         self.ready = list(route.roots)
         self.computing: dict[CompiledPartition, DeviceContext] = {}
         self.error: FoxfireError | None = None
-        self.trace = runs[0].trace
-        self.results: list[dict[str, Value]] = []
         self._finished: set[CompiledPartition] = set()
-        self._values = dict(runs[0].inputs)
-        self._readers = dict(route.readers)
-        self._batcher = batcher if len(runs) > 1 else None
-        if self._batcher is not None:
-            self.rows = sum([run.rows for run in runs])
-            self._values = {}
+        self._between: dict[str, PlacedValue] = {}  # What partitions have given and others have yet to read.
+        if len(runs) == 1:
+            self._batcher, self.rows, self.trace = None, runs[0].rows, runs[0].trace
+            self._feeds = [runs[0].feed()]
+            self.answers: list[dict[str, Any]] = [{}]
+        else:
+            self._batcher, self.rows = batcher, sum([run.rows for run in runs])
             self.trace = Trace(~TraceLevel(0)) if any(run.trace is not None for run in runs) else None
+            self._feeds = [run.feed() for run in runs]
+            self.answers = [{} for _ in runs]
 
     @property
     def over(self) -> bool:
@@ -52,24 +61,13 @@ class Job:
         return context
 
     def compute(self, partition: CompiledPartition) -> Outcome:
-        context, trace = self.computing[partition], self.trace
-        device, start_ns = context.device, time.monotonic_ns()
+        context, leg = self.computing[partition], self.route.legs[partition]
         try:
-            if self._batcher is not None and not self.route.parents[partition]:
-                self._merge(self._batcher)
-            inputs = {name: self._values[name] for name in partition.inputs}
-            if self.route.parents[partition]:
-                inputs = partition.binder.bind_inputs(inputs)  # Compiled code trusts their declarations.
-                self._copied("transfer", start_ns, inputs.values(), device=device.name)
-            start_ns = time.monotonic_ns()
-            return device.run(partition.executables[device], inputs, self.route.gives[partition], context)
+            return self._hand_out(leg, self._run(partition, leg, context), context.device)
         except Exception as error:
+            context.device.claim(context, 0)
             _forget_locals(error)
-            return as_foxfire_error(error, f"device {device.name!r}")
-        finally:
-            if trace is not None:
-                args = {"device": device.name, "requests": str(len(self.runs))}
-                trace.add(f"partition {partition.index}", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
+            return as_foxfire_error(error, f"device {context.device.name!r}")
 
     def end(self, partition: CompiledPartition, outcome: Outcome) -> None:
         context = self.computing[partition]
@@ -77,13 +75,8 @@ class Job:
         del self.computing[partition]
         if isinstance(outcome, FoxfireError):
             self.stop(outcome)
-        elif self.error is None:
-            self._values.update(outcome)
-            self._finished.add(partition)
-            if len(self._finished) < len(self.route.parents):
-                self._move_past(partition)
-            else:
-                self._share_out()
+        elif self.error is None and len(self.route.legs) > 1:
+            self._move_past(partition, outcome)
 
     def stop(self, cause: FoxfireError) -> None:
         self.error = self.error or cause
@@ -99,34 +92,89 @@ class Job:
                 context.device.claim(context, 0)
                 self.end(partition, cause)
 
-    def _move_past(self, partition: CompiledPartition) -> None:
-        for name in partition.inputs:
-            self._readers[name] -= 1
-            if not self._readers[name]:
-                del self._values[name]
-        self.ready += [each for each in self.route.children[partition] if self.route.parents[each] <= self._finished]
+    def forget_values(self) -> None:
+        """The traceback of a failed run leads to its job, and may be kept for long."""
+        self._feeds, self._between = [], {}
+        for answers in self.answers:
+            answers.clear()
 
-    def _merge(self, batcher: Batcher) -> None:
-        if not self._values:  # Two roots that start together may both merge, which does no harm.
-            start_ns = time.monotonic_ns()
-            merged = batcher.merge([run.inputs for run in self.runs])
-            self._values.update(merged)
-            self._copied("merge", start_ns, merged.values())
+    def _move_past(self, partition: CompiledPartition, outputs: dict[str, PlacedValue]) -> None:
+        legs, readers = self.route.legs, self.route.readers
+        self._finished.add(partition)
+        self._between.update({name: value for name, value in outputs.items() if name in readers})
+        for name in legs[partition].from_parents:
+            if readers[name] <= self._finished:
+                del self._between[name]
+        self.ready += [each for each in legs[partition].children if legs[each].parents <= self._finished]
 
-    def _share_out(self) -> None:
-        if self._batcher is None:
-            self.results = [{name: self._values[name] for name in self.runs[0].requested}]
-            return
-        start_ns = time.monotonic_ns()
-        requested = [run.requested for run in self.runs]
-        outputs = {name: self._values[name] for names in requested for name in names}
+    def _run(self, partition: CompiledPartition, leg: Leg, context: DeviceContext) -> dict[str, PlacedValue]:
+        device, trace, start_ns = context.device, self.trace, time.monotonic_ns()
         try:
-            self.results = split(outputs, [run.rows for run in self.runs], requested)
-        except (FoxfireError, MemoryError) as error:
-            self.stop(as_foxfire_error(error, "splitting the batch"))
-        self._copied("split", start_ns, outputs.values())
+            inputs = self._gather(partition, leg, context)
+            start_ns = time.monotonic_ns()
+            return device.run(partition.executables[device], inputs, leg.gives, context)
+        finally:
+            if trace is not None:
+                args = {"device": device.name, "requests": str(len(self.runs))}
+                trace.add(f"partition {partition.index}", TraceLevel.RUNTIME, start_ns, time.monotonic_ns(), args)
 
-    def _copied(self, name: str, start_ns: int, values: Iterable[Value], **args: str) -> None:
+    def _gather(self, partition: CompiledPartition, leg: Leg, context: DeviceContext) -> dict[str, PlacedValue]:
+        """The partition's inputs, in its device's memory."""
+        if self._batcher is None:
+            feed = self._feeds[0]
+            inputs = {name: feed[name] for name in leg.from_callers}
+        else:
+            start_ns = time.monotonic_ns()
+            inputs = {name: self._batcher.join(name, self._feeds, context) for name in leg.from_callers}
+            self._copied("merge", start_ns, inputs.values())
+        crosses = bool(leg.from_parents) or context.device.memory is not HOST_MEMORY
+        if crosses or self.runs[0].sequence is not None:
+            start_ns = time.monotonic_ns()
+            for name in leg.from_parents:  # Compiled code relies on what its inputs are declared to be.
+                inputs[name] = partition.binder.bind_input(name, self._between[name])
+            inputs = {name: context.bring(value) for name, value in inputs.items()}
+            if crosses:
+                self._copied("transfer", start_ns, inputs.values(), device=context.device.name)
+        return inputs
+
+    def _hand_out(self, leg: Leg, outputs: dict[str, PlacedValue], device: DeviceManager) -> dict[str, PlacedValue]:
+        """Give the callers and the sequences their outputs. All come back, for the partitions that follow."""
+        answers = {name: outputs[name] for name in leg.for_callers}
+        if answers and device.memory is not HOST_MEMORY:
+            start_ns = time.monotonic_ns()
+            answers = {name: to_host(value) for name, value in answers.items()}
+            self._copied("download", start_ns, answers.values(), device=device.name)
+        if self._batcher is None:
+            self.answers[0].update(answers)
+        elif answers:
+            self._share_out(self._batcher, answers)
+        if leg.for_state:
+            start_ns = time.monotonic_ns()
+            carried = {name: outputs[name] for name in leg.for_state}
+            self._stage(carried, owned=carried.keys() - answers.keys())
+            self._copied("state", start_ns, carried.values())
+        return outputs
+
+    def _share_out(self, batcher: Batcher, answers: dict[str, PlacedValue]) -> None:
+        """Each run gets a copy, so that none holds or sees another's rows."""
+        start_ns = time.monotonic_ns()
+        for name, value in answers.items():
+            for run, own, part in zip(self.runs, self.answers, batcher.split(name, value, self._feeds), strict=True):
+                if name in run.requested:
+                    own[name] = copy.copy(part)
+        self._copied("split", start_ns, answers.values())
+
+    def _stage(self, carried: dict[str, PlacedValue], owned: set[str]) -> None:
+        if self._batcher is None:
+            shares = [carried]
+        else:
+            parts = {name: self._batcher.split(name, value, self._feeds) for name, value in carried.items()}
+            shares, owned = [{name: parts[name][index] for name in parts} for index in range(len(self.runs))], set()
+        for run, share in zip(self.runs, shares, strict=True):
+            assert run.sequence is not None
+            run.sequence.stage(share, owned)
+
+    def _copied(self, name: str, start_ns: int, values: Iterable[PlacedValue], **args: str) -> None:
         if self.trace is not None:
             args["bytes"] = str(sum(getattr(value, "nbytes", 0) for value in values))
             self.trace.add(name, TraceLevel.COPY, start_ns, time.monotonic_ns(), args)

@@ -3,15 +3,18 @@
 import bisect
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from foxfire.errors import FoxfireError, Status
 from foxfire.host.binder import Binder
+from foxfire.host.carried import StateSpec
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.running.batching import Batcher
 from foxfire.host.running.job import Job
 from foxfire.host.running.route import CompiledPartition, Route
 from foxfire.host.running.run import Run
+from foxfire.host.running.turns import Turns
 
 _CACHED_ROUTES = 64
 _rank = operator.attrgetter("priority", "has_yielded", "id")
@@ -28,17 +31,27 @@ class Offer(NamedTuple):
 
 class Lane:
     def __init__(
-        self, partitions: Sequence[CompiledPartition], binder: Binder, batcher: Batcher | None, max_queue: int
+        self,
+        name: str,
+        partitions: Sequence[CompiledPartition],
+        binder: Binder,
+        states: Sequence[StateSpec],
+        batcher: Batcher | None,
+        max_queue: int,
     ) -> None:
+        self.name = name
         self.partitions = list(partitions)
         self.binder = binder
+        self.states = states
+        self.turns = Turns()
         self.batcher = batcher
         self.max_queue = max_queue
         self.delay_ns = int(batcher.settings.max_delay * 1e9) if batcher else 0
-        self.route = functools.lru_cache(_CACHED_ROUTES)(functools.partial(Route, self.partitions))
-        devices = {device for partition in partitions for device in partition.executables}
+        carried = {state.output for state in states}
+        self.route = functools.lru_cache(_CACHED_ROUTES)(functools.partial(Route, self.partitions, carried))
+        self._devices = {device for partition in partitions for device in partition.executables}
         # Enough jobs to keep every device of a pipeline busy; more would only pile up values between its partitions.
-        self._max_jobs = 1 + sum(device.spec.runs for device in devices)
+        self._max_jobs = 1 + sum(device.spec.runs for device in self._devices)
         self.passed_over = 0
         self.closed = False
         self.forget_runs()
@@ -51,7 +64,10 @@ class Lane:
 
     @property
     def depth(self) -> int:
-        return len(self.waiting)
+        return len(self.waiting) + len(self.turns.behind)
+
+    def released_error(self) -> FoxfireError:
+        return FoxfireError(Status.INVALID_GRAPH, f"model {self.name!r} has been released")
 
     def enqueue(self, run: Run) -> None:
         bisect.insort(self.waiting, run, key=_rank)
@@ -69,13 +85,10 @@ class Lane:
             Offer(job.runs[0], job, partition, device)
             for job in self.jobs
             for partition in job.ready
-            if (device := partition.idle_device())
+            if (device := _idle_device(partition, job.runs[0]))
         ]
-        if self.waiting and len(self.jobs) < self._max_jobs and (run := self._first_due(now)):
-            for partition in self.route(run.requested).roots:
-                if device := partition.idle_device():
-                    offers.append(Offer(run, None, partition, device))
-                    break
+        if self.waiting and len(self.jobs) < self._max_jobs and (offer := self._offer_waiting(now)):
+            offers.append(offer)
         if len(offers) > 1:
             return min(offers, key=lambda offer: _rank(offer.run))
         return offers[0] if offers else None
@@ -83,7 +96,7 @@ class Lane:
     def offer_alone(self, run: Run) -> Offer | None:
         """The one way to start a run that has no other beside it, if there is just one and it need not wait."""
         roots = self.route(run.requested).roots
-        if len(roots) > 1 or self.delay_ns or run.expires_ns <= run.queued_ns:
+        if len(roots) > 1 or self.states or self.delay_ns or run.expires_ns <= run.queued_ns:
             return None
         device = roots[0].idle_device()
         return Offer(run, None, roots[0], device) if device else None
@@ -106,18 +119,29 @@ class Lane:
         self.partitions.clear()
         self.route.cache_clear()
 
-    def _first_due(self, now: int) -> Run | None:
-        """The first run that is not being held back for others to join it."""
+    def _offer_waiting(self, now: int) -> Offer | None:
+        if not any(device.free_slots > 0 for device in self._devices):
+            return None
+        for run in self._due(now):
+            for partition in self.route(run.requested).roots:
+                if device := _idle_device(partition, run):
+                    return Offer(run, None, partition, device)
+            if run.sequence is None:  # Only a sequence that is pinned to a busy replica may be overtaken.
+                break
+        return None
+
+    def _due(self, now: int) -> Iterator[Run]:
+        """The waiting runs that are not being held back for others to join them."""
         if self.batcher is None or not self.delay_ns or self.closed:
-            return self.waiting[0]
+            yield from self.waiting
+            return
         rows: dict[object, int] = {}
         for run in self.waiting:
             rows[run.batch_key] = rows.get(run.batch_key, 0) + run.rows
         for run in self.waiting:
             full = rows[run.batch_key] >= self.batcher.settings.max_batch_size
             if full or run.batch_key is None or now >= run.queued_ns + self.delay_ns:
-                return run
-        return None
+                yield run
 
     def _take_companions(self, first: Run, now: int) -> list[Run]:
         if self.batcher is None or first.batch_key is None:
@@ -134,3 +158,7 @@ class Lane:
                 left.append(run)
         self.waiting = left
         return taken
+
+
+def _idle_device(partition: CompiledPartition, run: Run) -> DeviceManager | None:
+    return partition.idle_device(None if run.sequence is None else run.sequence.pins.get(partition))

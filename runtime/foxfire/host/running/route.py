@@ -1,7 +1,6 @@
 """A network's compiled partitions, and the way through them to a set of outputs."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from foxfire.backends.protocol import Executable
@@ -26,31 +25,65 @@ class CompiledPartition:
         executables = {device: device.backend.compile(function) for device in devices}
         return cls(index, inputs, outputs, executables, Binder(function.inputs, function.outputs, {}))
 
-    def idle_device(self) -> DeviceManager | None:
+    def idle_device(self, pinned: DeviceManager | None = None) -> DeviceManager | None:
+        """The idlest of the devices that hold it, or `pinned` if that one must be used. None if they are busy."""
         idlest, most = None, 0
-        for device in self.executables:
+        for device in self.executables if pinned is None else (pinned,):
             if (free := device.free_slots) > most:
                 idlest, most = device, free
         return idlest
 
 
-class Route:
-    """The partitions that some outputs depend on, what each must give, and which others it waits for."""
+@dataclass
+class Leg:
+    """One partition's part in a route: where its inputs come from, and who wants the outputs that it `gives`."""
 
-    def __init__(self, partitions: Sequence[CompiledPartition], outputs: Iterable[str]) -> None:
-        self.readers = Counter(outputs)
-        self.gives: dict[CompiledPartition, tuple[str, ...]] = {}
-        for partition in reversed(partitions):
-            if names := tuple(name for name in partition.outputs if name in self.readers):
-                self.gives[partition] = names
-                self.readers.update(partition.inputs)
-        self.parents: dict[CompiledPartition, set[CompiledPartition]] = {}
-        self.children: dict[CompiledPartition, list[CompiledPartition]] = {}
+    gives: tuple[str, ...]
+    from_callers: tuple[str, ...]
+    from_parents: tuple[str, ...]
+    for_callers: tuple[str, ...]
+    for_state: tuple[str, ...]
+    parents: set[CompiledPartition]
+    children: list[CompiledPartition]
+
+
+class Route:
+    """The partitions that the `carried` and the `requested` outputs depend on.
+
+    `readers` has the partitions that read each value which crosses a cut.
+    """
+
+    def __init__(
+        self, partitions: Sequence[CompiledPartition], carried: Collection[str], requested: Collection[str]
+    ) -> None:
+        self.legs: dict[CompiledPartition, Leg] = {}
+        self.readers: dict[str, set[CompiledPartition]] = {}
         givers: dict[str, CompiledPartition] = {}
-        for partition, names in reversed(self.gives.items()):
-            self.parents[partition] = {givers[name] for name in partition.inputs if name in givers}
-            self.children[partition] = []
-            for parent in self.parents[partition]:
-                self.children[parent].append(partition)
-            givers |= dict.fromkeys(names, partition)
-        self.roots = [partition for partition, parents in self.parents.items() if not parents]
+        for partition, gives in _needed(partitions, {*carried, *requested}):
+            leg = self.legs[partition] = Leg(
+                gives,
+                from_callers=tuple(name for name in partition.inputs if name not in givers),
+                from_parents=tuple(name for name in partition.inputs if name in givers),
+                for_callers=tuple(name for name in gives if name in requested),
+                for_state=tuple(name for name in gives if name in carried),
+                parents={givers[name] for name in partition.inputs if name in givers},
+                children=[],
+            )
+            for name in leg.from_parents:
+                self.readers.setdefault(name, set()).add(partition)
+            for parent in leg.parents:
+                self.legs[parent].children.append(partition)
+            givers |= dict.fromkeys(gives, partition)
+        self.roots = [partition for partition, leg in self.legs.items() if not leg.parents]
+
+
+def _needed(
+    partitions: Sequence[CompiledPartition], wanted: set[str]
+) -> list[tuple[CompiledPartition, tuple[str, ...]]]:
+    """In order, those that the `wanted` values depend on, each with the outputs that it must give."""
+    needed = []
+    for partition in reversed(partitions):
+        if gives := tuple(name for name in partition.outputs if name in wanted):
+            needed.append((partition, gives))
+            wanted = wanted.union(partition.inputs)
+    return needed[::-1]

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from foxfire.dtypes import Value, ValueSpec
 from foxfire.errors import FoxfireError, Status
+from foxfire.host.running.sequence import RunSequence
 from foxfire.limits import LIMITS
 from foxfire.tracing import Trace, TraceLevel
 
@@ -58,6 +59,7 @@ class Run:
         yield_after: float | None,
         max_peers: int | None,
         trace: Trace | None,
+        sequence: RunSequence | None,
     ) -> None:
         self.id = next(_ids)
         self.network = network
@@ -67,6 +69,7 @@ class Run:
         self.priority = priority
         self.max_peers = max_peers
         self.trace = trace
+        self.sequence = sequence
         self._deadline_ns = _after(created_ns, timeout)
         self._timeout = timeout
         self._queue_timeout = queue_timeout
@@ -119,6 +122,10 @@ class Run:
             self.call_back()
 
     # The rest is for the scheduler.
+
+    def feed(self) -> dict[str, Any]:
+        """Its inputs with its sequence's state, which is the one that it will read once its turn has come."""
+        return self.inputs if self.sequence is None else self.inputs | self.sequence.values()
 
     def mark_queued(self, now: int) -> None:
         self.queued_ns = now

@@ -7,16 +7,20 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.device import DeviceContext
 from foxfire.host.running.job import Job, Outcome
 from foxfire.host.running.lane import Lane, Offer
 from foxfire.host.running.route import CompiledPartition
 from foxfire.host.running.run import Run
+from foxfire.host.running.sequence import RunSequence
 from foxfire.host.running.threads import Alarm, Workers
 
 # A network that has lost this many turns to more urgent ones goes next, whatever its priority.
 PATIENCE = 16
+# Looking for idle sequences takes time in proportion to all of them, so it is not done for each one.
+_SWEEP_INTERVAL_NS = 100_000_000
 
 Ended = list[tuple[Lane, Run]]
 
@@ -36,6 +40,8 @@ class Scheduler:
     def __init__(self, max_host_queue: int) -> None:
         self.observers: tuple[Callable[[Run], None], ...] = ()
         self._max_host_queue = max_host_queue
+        self._stateful: set[Lane] = set()  # Those that have had a sequence.
+        self._sweep_ns = math.inf
         self._reset()
 
     def _reset(self) -> None:
@@ -78,6 +84,18 @@ class Scheduler:
             ended = self._take_ended()
         self._deliver(ended)
 
+    def open_sequence(self, lane: Lane, sequence: RunSequence) -> None:
+        with self.lock:
+            if refusal := self._refusal(lane):
+                raise refusal
+            self._stateful.add(lane)
+            lane.turns.open(sequence, time.monotonic_ns())
+            self._sweep_at(sequence.expires_ns)
+
+    def close_sequence(self, lane: Lane, sequence: RunSequence) -> None:
+        with self.lock:
+            lane.turns.close(sequence, "the sequence has been closed")
+
     def shut(self, lane: Lane) -> list[Run]:
         """Refuse new runs from now on. Those that were admitted and are not done come back."""
         with self.lock:
@@ -88,6 +106,14 @@ class Scheduler:
         if runs:
             self._deliver_later()
         return runs
+
+    def unload(self, lane: Lane) -> None:
+        """Free the state and the Executables of a lane that has been shut, and whose runs are done."""
+        with self.lock:
+            self._stateful.discard(lane)
+            for sequence in list(lane.turns.sequences):
+                lane.turns.close(sequence, lane.released_error().message)
+        lane.unload()
 
     def close(self) -> None:
         with self.lock:
@@ -103,6 +129,8 @@ class Scheduler:
                     self._end(lane, run, cause)
                     run.publish(())
             lane.forget_runs()
+            lane.turns.forget_runs(time.monotonic_ns())
+        self._sweep_ns = 0
         self._reset()
 
     # Admitting.
@@ -116,14 +144,17 @@ class Scheduler:
                 return
             run.mark_queued(time.monotonic_ns())
             lane.unfinished.add(run)
-            if refusal := self._refusal(lane, run):
+            if refusal := self._refusal(lane, run.sequence):
                 self._end(lane, run, refusal)
             elif not self._lanes and (offer := lane.offer_alone(run)):  # An idle host has nothing to choose.
                 self._lanes[lane] = None
                 task = self._start(lane, offer, run.queued_ns, run if inline else None)
             else:
-                lane.enqueue(run)
                 self._lanes[lane] = None
+                if run.sequence is None:
+                    lane.enqueue(run)
+                elif lane.turns.enter(run.sequence, run):
+                    self._begin_turn(lane, run)
                 task = self._dispatch(run if inline else None)
                 if run not in lane.job_of and not run.ended_ns:
                     refusal = self._hold(lane, run)
@@ -134,15 +165,25 @@ class Scheduler:
         if refusal is not None:
             raise refusal
 
-    def _refusal(self, lane: Lane, run: Run) -> FoxfireError | None:
+    def _refusal(self, lane: Lane, sequence: RunSequence | None = None) -> FoxfireError | None:
         if lane.closed:
-            return FoxfireError(Status.INVALID_GRAPH, f"model {run.network.name!r} has been released")
+            return lane.released_error()
+        if sequence is not None and sequence.end_cause is not None:
+            return FoxfireError(Status.INVALID_STATE, sequence.end_cause)
         if not self._alarm.is_running:
             try:
                 self._alarm.start()
-            except FoxfireError as error:  # No limit on the run's time would hold.
+            except FoxfireError as error:  # No limit on time would hold.
                 return error
+            self._alarm.set(self._sweep_ns)
         return None
+
+    def _begin_turn(self, lane: Lane, run: Run) -> None:
+        """Only now is the state known that the run will read, and with it which others it may join."""
+        if lane.batcher is not None and run.sequence is not None:
+            run.rows, key = lane.batcher.classify(run.feed())
+            run.batch_key = None if key is None else (key, *run.sequence.pins.values())
+        lane.enqueue(run)
 
     def _hold(self, lane: Lane, run: Run) -> FoxfireError | None:
         """Leave a run in the queue if there is room. The host's limit never shuts out a model with no backlog."""
@@ -156,7 +197,7 @@ class Scheduler:
         else:
             self._set_alarm(lane, run, run.queued_ns)
             return None
-        message = f"the queue of model {run.network.name!r} is full, try again later; the limit {limit}"
+        message = f"the queue of model {lane.name!r} is full, try again later; the limit {limit}"
         refusal = FoxfireError(Status.NO_DEVICE_RESOURCES, message)
         self._cancel(lane, run, refusal)
         return refusal
@@ -249,23 +290,38 @@ class Scheduler:
 
     def _close_job(self, lane: Lane, job: Job) -> None:
         for index, run in enumerate(job.runs):
-            if lane.job_of.get(run) is not job:  # It left the batch early.
-                continue
-            if run.trace is not None and job.trace is not None and run.trace is not job.trace:
-                run.trace.spans += [span for span in job.trace.spans if span.level & run.trace.level]
-            if run.error is not None:
-                self._end(lane, run, run.error)
-            elif job.error is None:
-                run.outputs = job.results[index]
-                self._end(lane, run, None)
-            elif len(job.runs) > 1:  # Any one of the batch may be at fault, so each gets a run to itself.
-                del lane.job_of[run]
-                run.batch_key = None
-                lane.enqueue(run)
-            else:
-                self._end(lane, run, lane.binder.explain(job.error, run.inputs))
+            if lane.job_of.get(run) is job:  # Otherwise it left the batch early.
+                self._settle(lane, job, run, job.answers[index])
+            if run.sequence is not None:
+                run.sequence.drop_staged()
+                if run.ended_ns:  # Not before now, for the job wrote to the sequence even of a run that had left.
+                    self._end_turn(lane, run, run.sequence)
+        if job.error is not None:
+            job.forget_values()
         lane.jobs.remove(job)
         self._drop_if_idle(lane)
+
+    def _settle(self, lane: Lane, job: Job, run: Run, answers: dict[str, Value]) -> None:
+        if run.trace is not None and job.trace is not None and run.trace is not job.trace:
+            run.trace.spans += [span for span in job.trace.spans if span.level & run.trace.level]
+        if run.error is not None:
+            self._end(lane, run, run.error)
+        elif job.error is None:
+            run.outputs = {name: answers[name] for name in run.requested}
+            if run.sequence is not None:
+                run.sequence.commit()
+            self._end(lane, run, None)
+        elif len(job.runs) > 1:  # Any one of the batch may be at fault, so each gets a run to itself.
+            del lane.job_of[run]
+            run.batch_key = None
+            lane.enqueue(run)
+        else:
+            self._end(lane, run, lane.binder.explain(job.error, run.inputs))
+
+    def _end_turn(self, lane: Lane, run: Run, sequence: RunSequence) -> None:
+        if following := lane.turns.leave(sequence, run, time.monotonic_ns()):
+            self._begin_turn(lane, following)
+        self._sweep_at(sequence.expires_ns)
 
     def _cancel(self, lane: Lane, run: Run, cause: FoxfireError) -> None:
         if run.ended_ns:
@@ -273,6 +329,8 @@ class Scheduler:
         job = lane.job_of.get(run)
         if job is None:
             lane.withdraw(run)
+            if run.sequence is not None and run.queued_ns:
+                self._end_turn(lane, run, run.sequence)
             self._end(lane, run, cause)
             self._drop_if_idle(lane)
         elif any(lane.job_of.get(other) is job for other in job.runs if other is not run):
@@ -340,11 +398,15 @@ class Scheduler:
         batch_due_ns = run.queued_ns + lane.delay_ns
         self._alarm.set(min(run.expires_ns, run.yields_ns, batch_due_ns if batch_due_ns > now else math.inf))
 
+    def _sweep_at(self, when_ns: float) -> None:
+        self._sweep_ns = min(self._sweep_ns, when_ns)
+        self._alarm.set(self._sweep_ns)
+
     def _ring(self) -> None:
         with self.lock:
             now = time.monotonic_ns()
             for lane in list(self._lanes):
-                for run in [*lane.waiting, *lane.job_of]:
+                for run in [*lane.waiting, *lane.turns.behind, *lane.job_of]:
                     if run.expires_ns <= now:
                         self._cancel(lane, run, run.expiry())
                         continue
@@ -354,6 +416,10 @@ class Scheduler:
                             run.has_yielded = True
                             lane.enqueue(run)
                     self._set_alarm(lane, run, now)
+            if self._sweep_ns <= now:
+                soonest = min([lane.turns.expire(now) for lane in list(self._stateful)], default=math.inf)
+                self._sweep_ns = max(soonest, now + _SWEEP_INTERVAL_NS)
+            self._alarm.set(self._sweep_ns)
             self._dispatch()
         self._deliver_later()
 
