@@ -48,9 +48,23 @@ def test_nodes(backend, name, dynamic):
     assert_same(run_node(op_type, inputs, attributes, backend=backend, **options), expected)
 
 
-@pytest.mark.parametrize(("op_type", "outputs"), [("MaxPool", 2), ("AveragePool", 1), ("LpPool", 1)])
-def test_windows_that_are_mostly_padding(op_type, outputs):
-    attributes = {"kernel_shape": [20, 30], "pads": [15, 17, 16, 20], "strides": [3, 2], "dilations": [1, 1]}
+@pytest.mark.parametrize(("opset", "mean"), [(17, 2.25), (19, 3)])
+def test_what_counts_as_padding_in_a_window_that_is_too_long(backend, opset, mean):
+    attributes = {"kernel_shape": [4], "strides": [4], "count_include_pad": 1}
+    assert_same(run_node("AveragePool", [ROW], attributes, opset=opset, backend=backend), [f32([[[mean]]])])
+
+
+def test_concat_refuses_to_lose_columns(backend):
+    with refused(Status.MISMATCHING_SHAPE, "Concat"):
+        run_node("Concat", [empty(0, 4), SQUARE], {"axis": 1}, backend=backend, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "outputs", "more"),
+    [("MaxPool", 2, {}), ("MaxPool", 2, {"storage_order": 1}), ("AveragePool", 1, {}), ("LpPool", 1, {})],
+)
+def test_windows_that_are_mostly_padding(op_type, outputs, more):
+    attributes = {"kernel_shape": [20, 30], "pads": [15, 17, 16, 20], "strides": [3, 2]} | more
     x = integers(5, 2, 2, 3, 4, dtype=np.float32)  # Many windows have their maximum twice.
     assert_node_matches(op_type, [x], attributes, outputs=outputs)
 

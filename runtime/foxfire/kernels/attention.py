@@ -82,7 +82,9 @@ def attention_weights(scores: Array) -> Array:
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = scores - np.where(np.isneginf(peak), 0, peak)
     np.exp(weights, out=weights)
-    weights /= np.maximum(sum_along(weights, -1), 1)
+    totals = np.maximum(sum_along(weights, -1), 1)
+    # The standard rounds a float16 total, which is possible unless there are very many keys.
+    weights /= np.where(totals > np.finfo(weights.dtype).max, totals, totals.astype(weights.dtype))
     return weights
 
 

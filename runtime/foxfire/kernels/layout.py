@@ -98,8 +98,8 @@ def concat(*inputs: Array, axis: int = 1) -> Array:
     axis = normalize_axis(axis, inputs[0].ndim)
     other_dims = {x.shape[:axis] + x.shape[axis + 1 :] for x in inputs}
     if len(other_dims) > 1 and len({x.ndim for x in inputs}) == 1:
-        # An input without elements adds nothing, whatever its other dimensions are.
-        return np.concatenate([x for x in inputs if x.size] or inputs[:1], axis)
+        # An input that is empty along the axis adds nothing, whatever its other dimensions are.
+        return np.concatenate([x for x in inputs if x.shape[axis]] or inputs[:1], axis)
     return np.concatenate(inputs, axis)
 
 

@@ -84,34 +84,40 @@ def max_pool(
 ) -> Array | tuple[Array, Array]:
     axes = _slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     y = _pool(np.maximum, x, axes, lowest(x.dtype))
-    return y if output_count == 1 else (y, _first_positions(x, y, axes, storage_order))
+    return y if output_count == 1 else (y, _first_positions(x, axes, storage_order))
 
 
-def _first_positions(x: Array, maxima: Array, axes: Sequence[Axis], storage_order: int) -> Array:
+def _first_positions(x: Array, axes: Sequence[Axis], storage_order: int) -> Array:
     """Where in the flattened input each window first has its maximum; -1 for a window of padding alone."""
     if not x.size:
-        return full(maxima.shape, -1, np.dtype(np.int64))
-    image = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:], order="F" if storage_order else "C")
+        return full((*x.shape[:2], *(axis.count for axis in axes)), -1, np.dtype(np.int64))
     check_tensor_size(x.shape, 8)
-    positions = np.arange(0, x.size, image.size).reshape(*x.shape[:2], *[1] * len(axes)) + image
+    shape, positions = x.shape, np.arange(x.size).reshape(x.shape)
     # The last axis goes first, so that of equal values the one in the earliest row wins.
     for position, axis in reversed(list(enumerate(axes, 2))):
-        found = _maxima_on_last_axis(x.swapaxes(position, -1), positions.swapaxes(position, -1), axis)
-        x, positions = (each.swapaxes(position, -1) for each in found)
-    return positions
+        x, positions = _first_maxima(x, positions, position, axis)
+    if not storage_order:
+        return positions
+    image, *coordinates = np.unravel_index(np.maximum(positions, 0), (shape[0] * shape[1], *shape[2:]))
+    by_columns = image * math.prod(shape[2:]) + np.ravel_multi_index(coordinates, shape[2:], order="F")
+    return np.where(positions < 0, -1, by_columns)
 
 
-def _maxima_on_last_axis(x: Array, positions: Array, axis: Axis) -> tuple[Array, Array]:
-    """Each window's first maximum, and its entry in `positions`."""
-    chosen = full((*x.shape[:-1], axis.count), 0, np.dtype(np.int64))
-    is_padding = np.empty(axis.count, bool)
+def _first_maxima(x: Array, positions: Array, position: int, axis: Axis) -> tuple[Array, Array]:
+    """Each window's first maximum along one axis, and its entry in `positions`."""
+    shape = (*x.shape[:position], axis.count, *x.shape[position + 1 :])
+    maxima, found = full(shape, 0, x.dtype), full(shape, 0, positions.dtype)
     for windows, places, real in _places_inside(axis, x.size // axis.size):
-        chosen[..., windows] = places[np.arange(len(places)), x[..., places].argmax(-1)]
-        is_padding[windows] = ~real[:, 0]
-    return np.take_along_axis(x, chosen, -1), np.where(is_padding, -1, np.take_along_axis(positions, chosen, -1))
+        values, sources = x.take(places.T, position), positions.take(places.T, position)
+        peaks = values.max(position, keepdims=True)
+        # Along one axis positions only grow, so the least is the first.
+        firsts = np.where((values == peaks) | (values != values), sources, np.iinfo(np.int64).max).min(position)
+        maxima[index_on(position, windows)] = peaks.squeeze(position)
+        found[index_on(position, windows)] = np.where(along(real[:, 0], position, x.ndim), firsts, -1)
+    return maxima, found
 
 
-@kernel("AveragePool")
+@kernel("AveragePool", since=19)
 @in_float32
 def average_pool(
     x: Array,
@@ -130,6 +136,16 @@ def average_pool(
         return sums
     counts = (along(_counted(axis, count_include_pad).astype(np.float64), i, len(axes)) for i, axis in enumerate(axes))
     return sums / functools.reduce(np.multiply, counts).astype(x.dtype)
+
+
+@kernel("AveragePool")
+@in_float32
+def average_pool_of_whole_windows(x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Array:
+    """Before opset 19, ONNX Runtime counts as padding the part of a window that is too long for the input."""
+    if ceil_mode or not count_include_pad:
+        return average_pool(x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window)
+    axes = _slide(x.shape[2:], **window)
+    return _pool(np.add, x, axes, 0) / float(math.prod(axis.kernel for axis in axes))
 
 
 def _counted(axis: Axis, include_pad: int) -> Array:

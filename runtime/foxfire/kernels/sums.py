@@ -34,8 +34,17 @@ def sum_along(x: Array, axes: int | Sequence[int]) -> Array:
     in_pairs = x.dtype == np.float32 and x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
     if in_pairs or not can_drift(x.dtype):
         return np.asarray(x.sum(axes, keepdims=True))
+    if (longest := max(axes, key=x.shape.__getitem__, default=None)) is not None and x.shape[longest] > SHORT_SUM:
+        x = _sums_of_runs(x, longest)
     wide = accumulator(x.dtype, math.prod([x.shape[axis] for axis in axes]))
     return np.asarray(x.sum(axes, wide, keepdims=True), np.float32)
+
+
+def _sums_of_runs(x: Array, axis: int) -> Array:
+    """Shorten an axis by summing short runs of it in float32, which is far quicker than float64."""
+    runs, rest = np.split(x, [x.shape[axis] // SHORT_SUM * SHORT_SUM], axis)
+    runs = runs.reshape(*x.shape[:axis], x.shape[axis] // SHORT_SUM, SHORT_SUM, *x.shape[axis + 1 :])
+    return np.concatenate([runs.sum(axis + 1, np.float32), rest.sum(axis, np.float32, keepdims=True)], axis)
 
 
 def mean_along(x: Array, axes: Sequence[int]) -> Array:
@@ -51,8 +60,10 @@ def accumulate(function: np.ufunc, x: Array, axis: int) -> Array:
     carried = function.identity
     for start in range(0, length, step):
         block = index_on(axis, slice(start, start + step))
-        totals = function.accumulate(x[block], axis, np.float64)
-        y[block] = function(totals, carried, out=totals)
+        totals = x[block].astype(np.float64)
+        first = totals[index_on(axis, slice(1))]
+        function(first, carried, out=first)
+        y[block] = function.accumulate(totals, axis, out=totals)
         carried = totals[index_on(axis, slice(-1, None))]
     return y
 
