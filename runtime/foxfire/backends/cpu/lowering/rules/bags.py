@@ -86,9 +86,7 @@ def float_lookup(site: Site) -> Standalone:
     site.require_types([site.dtype()], _weights(site) or 0)
     require(site.node.attributes.keys() <= {"has_end_offset"}, "a table that is not quantized")
     columns, dtype = _check_lookup(site), site.dtype()
-    return Standalone(
-        lambda: _look_up(site, _table(_matrix(site.emitter, site.view()), columns, dtype), dtype == "float16")
-    )
+    return Standalone(lambda: _look_up(site, _table(_matrix(site.emitter, site.view()), columns, dtype), rounds=False))
 
 
 def _check_coded_lookup(site: Site) -> tuple[Dim, bool]:
