@@ -55,6 +55,8 @@ class Channel:
     def __init__(self, api: Any, address: str, token: str | None, tls: bool, pems: tuple[Pem, Pem, Pem]) -> None:
         if address.startswith(("http://", "https://", "grpc://")):
             raise FoxfireError(Status.INVALID_VALUE, f"an address is HOST:PORT, with no scheme; got {address!r}")
+        if token is not None and not token.strip():
+            raise FoxfireError(Status.INVALID_VALUE, "the token is empty; give one, or none at all")
         self._metadata = _header("authorization", token and f"Bearer {token.strip()}")
         roots, certificate, key = map(_read_pem, pems)
         if (certificate is None) != (key is None):
@@ -92,9 +94,14 @@ def _header(name: str, value: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def _read_pem(source: Pem) -> bytes | None:
-    if source is None or isinstance(source, bytes):
-        return source
+    """An empty one is refused, because taking it for none would send the token in the clear."""
+    if source is None:
+        return None
+    what = "the bytes given" if isinstance(source, bytes) else repr(os.fspath(source))
     try:
-        return Path(source).read_bytes()
+        pem = source if isinstance(source, bytes) else Path(source).read_bytes()
     except OSError as error:
-        raise FoxfireError(Status.INVALID_VALUE, f"cannot read {os.fspath(source)!r}: {error.strerror}") from None
+        raise FoxfireError(Status.INVALID_VALUE, f"cannot read {what}: {error.strerror}") from None
+    if not pem.strip():
+        raise FoxfireError(Status.INVALID_VALUE, f"expected a PEM certificate or key in {what}, got nothing")
+    return pem

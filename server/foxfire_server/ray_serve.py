@@ -20,7 +20,7 @@ from foxfire_server.door.codes import http_code
 __all__ = ["app"]
 
 _DEFAULTS = {"replicas": 2, "threads": 1}
-_HOP_HEADERS = ("connection", "date", "expect", "keep-alive", "server", "transfer-encoding")
+_HOP_HEADERS = ("connection", "date", "expect", "host", "keep-alive", "server", "transfer-encoding")
 
 
 def app(arguments: Mapping[str, Any]) -> Any:
@@ -59,8 +59,8 @@ class _Replica:
 
     async def __call__(self, request: Request) -> Response:
         if request.url.path.endswith(("/load", "/unload")) and request.method == "POST":
-            status, cause = Status.PERMISSION_DENIED, "this would change one replica only; deploy again instead"
-            return JSONResponse({"error": cause, "status": status.name}, http_code(status))
+            error = FoxfireError(Status.PERMISSION_DENIED, "this would change one replica only; deploy again instead")
+            return JSONResponse({"error": error.message, "status": error.status.name}, http_code(error))
         if self._session is None:  # It must be made in the event loop that uses it.
             self._session = aiohttp.ClientSession(
                 auto_decompress=False, skip_auto_headers=["Accept-Encoding"], timeout=aiohttp.ClientTimeout()

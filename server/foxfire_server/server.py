@@ -7,21 +7,20 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from grpc_health.v1 import health_pb2
-
 from foxfire.host.manager import HostManager
 from foxfire.observers.attach import attach
 from foxfire.observers.settings import ObserverSettings
-from foxfire_proto import onnxifi_pb2, open_inference
-from foxfire_server import grpc_server, health
 from foxfire_server.door import listening
 from foxfire_server.door.access import Right, is_loopback
+from foxfire_server.door.entrance import Door
+from foxfire_server.door.grpc_port import GrpcPort
+from foxfire_server.door.health import HealthService
+from foxfire_server.door.http.port import HttpPort
 from foxfire_server.door.logs import log
 from foxfire_server.onnxifi import service as onnxifi
 from foxfire_server.onnxifi.settings import OnnxifiSettings
-from foxfire_server.open_inference import grpc_service
-from foxfire_server.open_inference.core import Core
-from foxfire_server.open_inference.rest import RestServer
+from foxfire_server.open_inference import grpc_service, rest_routes
+from foxfire_server.open_inference.calls import OpenInferenceCalls
 from foxfire_server.repository.manager import Repository
 from foxfire_server.repository.startup import Startup
 from foxfire_server.settings import ServerSettings
@@ -35,43 +34,33 @@ class Server:
     def __init__(
         self, paths: Sequence[str], settings: ServerSettings, handles: OnnxifiSettings, observers: ObserverSettings
     ) -> None:
-        self._settings = settings = dataclasses.replace(settings, host=listening.resolve(settings.host))
+        self._settings = settings = _resolved(settings)
         self._stopped = threading.Event()
         self._readiness = threading.Lock()
         self.obstacle: str | None = "the server is starting"  # Why it is not ready.
         tls = listening.tls_context(settings)
+        listening.make_room_for_connections(settings)
+        self._door = door = Door(settings)
         with ExitStack() as stack:
+            stack.enter_context(door.stalls)
             http_socket = stack.enter_context(listening.listen(settings.host, settings.http_port, "--http-port"))
             host = HostManager(settings.device, threads=settings.threads, max_queue=settings.max_queue)
             stack.enter_context(attach(host, observers))
             stack.callback(host.close, cancel=True)
             self.repository = Repository(host, (), settings)
             self._startup = Startup(self.repository, paths, settings)
-            self._core = core = Core(host, self.repository, settings)
-            self._onnxifi = onnxifi.OnnxifiService(
-                host,
-                handles,
-                served=self.repository.network,
-                regions=core.regions,
-                failure=core.metrics.failure,
-                request_bytes=core.bytes,
-            )
+            door.metrics.add_models(host, self.repository)
+            self._onnxifi = onnxifi.OnnxifiService(door, host, self.repository, handles)
             stack.callback(self._onnxifi.close)
-            self._inference = grpc_service.InferenceService(core)
-            self._health = health.HealthService([grpc_service.SERVICE_NAME, onnxifi.SERVICE_NAME])
-            self._grpc = grpc_server.create(
-                core,
-                probes=health.METHODS | grpc_service.HEALTH_METHODS,
-                loading={*grpc_service.LOAD_METHODS, *onnxifi.LOAD_METHODS},
-            )
+            open_inference = OpenInferenceCalls(door, host, self.repository)
+            self._inference = grpc_service.InferenceService(open_inference)
+            self._health = HealthService([grpc_service.SERVICE_NAME, onnxifi.SERVICE_NAME])
+            self._grpc = GrpcPort(door)
             for service in (self._onnxifi, self._inference, self._health):
                 service.add_to(self._grpc)
-            files = (onnxifi_pb2.DESCRIPTOR, open_inference.SERVICE.file, health_pb2.DESCRIPTOR)
-            grpc_server.add_reflection(self._grpc, files)
-            self.grpc_address = listening.join(settings.host, listening.listen_grpc(self._grpc, settings))
+            self.grpc_address = self._grpc.start()
             self.http_address = listening.join(settings.host, http_socket.getsockname()[1])
-            self._grpc.start()
-            self._rest = RestServer(core, http_socket, tls)
+            self._http = HttpPort(door, [rest_routes.routes(open_inference)], http_socket, tls)
             self._resources = stack.pop_all()
         log("listening", grpc=self.grpc_address, http=self.http_address, tls=tls is not None)
         if not is_loopback(settings.host):
@@ -99,20 +88,21 @@ class Server:
         def left() -> float:
             return max(deadline - time.monotonic(), 0)
 
-        self._core.stopping = True
+        self._door.stopping = True
         self._inference.close_streams()
         self._onnxifi.drain(left())  # Its clients need further calls to collect the runs that it accepted.
-        self._core.requests.close()
-        if not self._core.requests.wait_until_returned(left()):
-            log("requests cut off", logging.WARNING, count=self._core.requests.used, limit="grace_seconds")
+        requests = self._door.budgets.requests
+        requests.close()
+        if not requests.wait_until_returned(left()):
+            log("requests cut off", logging.WARNING, count=requests.used, limit="grace_seconds")
         self._close_ports(max(left(), _FLUSH_SECONDS))
         log("stopped", answered=sum(model.statistics.success.count for model in self.repository.serving()))
 
     def _close_ports(self, grace: float) -> None:
         self._health.close()
-        closed = self._grpc.stop(grace)
-        self._rest.stop(grace)
-        closed.wait()
+        wait_for_grpc = self._grpc.stop(grace)
+        self._http.stop(grace)
+        wait_for_grpc()
         self._resources.close()
 
     def _update_readiness(self) -> None:
@@ -120,7 +110,7 @@ class Server:
             stopped = self._stopped.is_set()
             obstacle = "the server is stopping" if stopped else self._startup.obstacle()
             changed, self.obstacle = obstacle != self.obstacle, obstacle
-            self._core.ready = obstacle is None
+            self._door.ready = obstacle is None
             self._health.set(obstacle is None)
             if changed and obstacle is None:
                 log("ready")
@@ -128,9 +118,17 @@ class Server:
                 log("not ready", logging.WARNING, reason=obstacle)
 
     def _warn_of_exposure(self, encrypted: bool) -> None:
-        settings, anonymous = self._settings, self._core.policy.anonymous
+        settings, anonymous = self._settings, self._door.policy.anonymous
         if anonymous is not Right.NONE and not settings.tls_client_ca:
             allowed = "run and load models" if anonymous is Right.LOAD else "run models"
             log("no token is needed", logging.WARNING, address=settings.host, anyone_may=allowed)
         if (settings.infer_token or settings.load_token) and not encrypted:
             log("tokens travel unencrypted", logging.WARNING, remedy="--tls-cert")
+
+
+def _resolved(settings: ServerSettings) -> ServerSettings:
+    """With a numeric address. A name that was given for loopback is one that clients will use."""
+    address, names = listening.resolve(settings.host), settings.allowed_host
+    if is_loopback(address) and address != settings.host:
+        names = (*names, settings.host)
+    return dataclasses.replace(settings, host=address, allowed_host=names)

@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from foxfire.observers.settings import option
+
+
+def _guard(default: object, help: str) -> Any:
+    """An option that protects the server. Its variable may not be blank, as it is when a secret was not filled in."""
+    return option(default, help, guards=True)
 
 
 @dataclass(frozen=True)
@@ -22,19 +27,23 @@ class ServerSettings:
     allow_uploads: bool = option(False, "Accept model files in Open Inference load requests.")
     allow_shared_memory: bool = option(False, "Let clients on this machine pass tensors in shared memory.")
 
-    tls_cert: Path | None = option(None, "PEM certificate chain; switches both ports to TLS.")
-    tls_key: Path | None = option(None, "PEM private key of the certificate.")
-    tls_client_ca: Path | None = option(None, "PEM authorities that must have signed each client's certificate.")
-    infer_token: tuple[str, ...] = option((), "Require a bearer token; this one may run inference. Repeatable.")
-    load_token: tuple[str, ...] = option((), "A bearer token that may also load models. Repeatable.")
+    tls_cert: Path | None = _guard(None, "PEM certificate chain; switches both ports to TLS.")
+    tls_key: Path | None = _guard(None, "PEM private key of the certificate.")
+    tls_client_ca: Path | None = _guard(None, "PEM authorities that must have signed each client's certificate.")
+    infer_token: tuple[str, ...] = _guard((), "Require a bearer token; this one may run inference. Repeatable.")
+    load_token: tuple[str, ...] = _guard((), "A bearer token that may also load models. Repeatable.")
+    allowed_host: tuple[str, ...] = _guard((), "Also answer HTTP requests for this Host, a proxy's name. Repeatable.")
     allow_open_loading: bool = option(False, "Let whoever may run inference load models too, on any address.")
 
     max_requests: int = option(512, "Requests and streams in progress at once.", min=1)
     max_queue: int = option(256, "Runs that wait for one model.")
-    max_streams: int = option(64, "Open Inference streams open at once.")
+    max_streams: int = option(64, "Open Inference streams and streamed HTTP answers open at once.")
     max_message_bytes: int = option(256 << 20, "One gRPC message or HTTP body, decompressed.", min=1, max=2**31 - 1)
     max_json_bytes: int = option(64 << 20, "The JSON part of an HTTP body.", min=1)
-    max_request_bytes: int = option(1 << 30, "The bodies of all Open Inference requests in progress.", min=1)
+    max_request_bytes: int = option(1 << 30, "The bodies of all requests in progress.", min=1)
+    max_answer_bytes: int | None = option(None, "All answers not yet sent.  [default: --max-request-bytes]", min=1)
+    max_connections: int = option(4096, "Connections to each port.", min=2, max=1 << 24)
+    max_stall_seconds: float = option(60.0, "Cut off a client that stops sending or reading for so long.", min=1)
     drain_seconds: float = option(0.0, "After SIGTERM, how long to report unready while still taking requests.")
     grace_seconds: float = option(30.0, "After that, how long accepted requests may take to finish.")
 

@@ -13,8 +13,9 @@ import pytest
 from foxfire import Status
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.manager import HostManager
+from foxfire_server.door.entrance import Door
 from foxfire_server.open_inference import grpc_codec
-from foxfire_server.open_inference.core import Core
+from foxfire_server.open_inference.calls import OpenInferenceCalls
 from foxfire_server.repository.layout import Root
 from foxfire_server.repository.manager import Repository
 from foxfire_server.settings import ServerSettings
@@ -28,7 +29,7 @@ from tests.support.graphs import make_model, parse_model, refused
 def serve():
     def load(*paths, device="interpreter", **options):
         host, settings = stack.enter_context(HostManager([device])), ServerSettings(**options)
-        core = Core(host, Repository(host, [Root(path) for path in paths], settings), settings)
+        core = OpenInferenceCalls(Door(settings), host, Repository(host, [Root(path) for path in paths], settings))
         core.repository.load_wanted(threading.Event())
         return core
 
@@ -37,8 +38,10 @@ def serve():
 
 
 def infer(core, *arguments, **options):
-    call = core.start(grpc_codec.read_request(request(*arguments, **options)), None, lambda _: True, "", wait=True)
-    return {output.name: output.array for output in call.finish()}
+    visit = core.door.open_visit("ModelInfer", {})
+    outputs = core.start(grpc_codec.read_request(request(*arguments, **options), visit), visit, wait=True).outputs()
+    visit.succeed()
+    return {output.name: output.array for output in outputs}
 
 
 def offset(core, name):

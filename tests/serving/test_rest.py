@@ -130,7 +130,6 @@ MALFORMED = {
     "too few elements": (body(data=[1, 2, 3]), {}, 400, "needs 4 elements, got 3"),
     "ragged": (body(shape=[2, 4], data=[[1, 2, 3], [4, 5, 6, 7, 8]]), {}, 400, "differ in length"),
     "transposed": (body(shape=[2, 4], data=[[1, 2]] * 4), {}, 400, "nested as [4, 2]"),
-    "null element": (body(data=[1, None, 2, 3]), {}, 400, "null is not a FP32"),
     "number in quotes": (body(data=["1", 4, 2, 3]), {}, 400, '"1" is not a FP32'),
     "out of range": (body(data=[1e39, 4, 2, 3]), {}, 400, "range of FP32"),
     "NumPy's name of the type": (body(datatype="float32"), {}, 400, "expected datatype FP32"),
@@ -156,7 +155,18 @@ def test_a_malformed_request_fails_alone(server, data, headers, code, cause):
     assert server.request("POST", INFER, GOOD).status == 200
 
 
-@pytest.mark.parametrize(("datatype", "value"), [("INT8", 128), ("UINT64", -1), ("INT32", 1.5), ("BOOL", 2)])
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64"])
+def test_null_is_a_missing_value(server, datatype):
+    fields = body(name=datatype, datatype=datatype, shape=[2], data=[None, 2])
+    fields["outputs"] = [{"name": f"{datatype}_out"}]
+    (output,) = server.request("POST", "/v2/models/identities/infer", fields).json()["outputs"]
+    np.testing.assert_array_equal(output["data"], [np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    ("datatype", "value"),
+    [("INT8", 128), ("UINT64", -1), ("INT32", 1.5), ("BOOL", 2), ("INT64", None), ("BOOL", None), ("BYTES", None)],
+)
 def test_a_number_is_never_changed_to_fit(server, datatype, value):
     fields = body(name=datatype, datatype=datatype, shape=[1], data=[value])
     assert_refused(server.request("POST", "/v2/models/identities/infer", fields), 400, datatype)
@@ -193,15 +203,56 @@ def test_upload_and_unload(server, name):
     assert server.request("GET", f"/v2/models/{name}/ready").status == 503
 
 
-def test_a_web_page_cannot_unload_a_model(server):
-    reply = server.request("POST", "/v2/repository/models/affine/unload", headers={"Origin": "null"})
+@pytest.mark.parametrize("token", [{}, {"Authorization": "x"}, {"Authorization": "Bearer made-up"}])
+def test_a_web_page_cannot_unload_a_model(server, token):
+    reply = server.request("POST", "/v2/repository/models/affine/unload", headers={"Origin": "null", **token})
     assert_refused(reply, 403, "web page")
+
+
+def test_a_foreign_host_gets_only_the_probes(server):
+    foreign = {"Host": "page.example:8000"}
+    assert_refused(server.request("POST", INFER, GOOD, foreign), 403, "page.example", "--allowed-host")
+    assert server.request("GET", "/metrics", headers=foreign).status == 403
+    assert server.request("GET", "/v2/health/ready", headers=foreign).status == 200
+
+
+def test_long_headers_from_a_gateway(server, stub):
+    long = {"x-access-token": "a" * 60_000, "cookie": "b" * 20_000}
+    assert server.request("POST", INFER, GOOD, long).status == 200
+    assert stub.call("ServerMetadata", list(long.items())).name == "foxfire"
+
+
+ROWS = np.arange(60_000, dtype=np.float32).reshape(-1, 4)
+LONG_DATA = {"flat": ROWS.ravel(), "in rows": ROWS, "in one row": ROWS.reshape(1, -1)}
+
+
+@pytest.mark.parametrize("data", LONG_DATA.values(), ids=LONG_DATA)
+def test_long_json_both_ways(server, data):
+    answer = server.request("POST", INFER, body(shape=ROWS.shape, data=data.tolist()) | {"id": "long"}).json()
+    assert answer["id"] == "long"
+    for output, expected in zip(answer["outputs"], (2 * ROWS + 1, -ROWS), strict=True):
+        assert (output["shape"], output["data"]) == ([15_000, 4], expected.ravel().tolist())
+
+
+LONG_FAULTS = {
+    "a short last row": ([*ROWS[1:].tolist(), [1, 2, 3]], "differ in length"),
+    "transposed": (ROWS.reshape(4, -1).tolist(), "nested as [4, 15000]"),
+    "one too many": ([*ROWS.ravel().tolist(), 1], "got 60001"),
+    "text at the end": ([*ROWS.ravel()[1:].tolist(), "1"], '"1" is not a FP32'),
+    "a long list after a number": ([1, ROWS.ravel().tolist()], "differ in length"),
+}
+
+
+@pytest.mark.parametrize(("data", "cause"), LONG_FAULTS.values(), ids=LONG_FAULTS)
+def test_faults_in_long_json(server, data, cause):
+    assert_refused(server.request("POST", INFER, body(shape=ROWS.shape, data=data)), 400, cause)
 
 
 def send_and_linger(server, data, missing=0):
     host, _, port = server.http.rpartition(":")
     connection = socket.create_connection((host, int(port)))
-    connection.sendall(f"POST {INFER} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data) + missing}\r\n\r\n".encode())
+    head = f"POST {INFER} HTTP/1.1\r\nHost: {server.http}\r\nContent-Length: {len(data) + missing}\r\n\r\n"
+    connection.sendall(head.encode())
     connection.sendall(data)
     return connection
 

@@ -9,14 +9,16 @@ import ssl
 import grpc
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from foxfire import FoxfireError, Status
 from foxfire_client import Client
+from foxfire_server.cli import main
 from foxfire_server.door import listening, logs
-from foxfire_server.door.access import Policy, Right
+from foxfire_server.door.access import HostNames, Policy, Right
 from foxfire_server.settings import ServerSettings
 from tests.serving import models
 from tests.serving.wire import Code, Stub, X, arrays_of, fails, parameters, request
@@ -55,6 +57,53 @@ def test_who_has_which_right(policy, anonymous, user, admin):
 def test_an_empty_token_is_refused():
     with refused(Status.INVALID_PROPERTY, "not empty"):
         Policy("127.0.0.1", [" "])
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+@pytest.mark.parametrize("name", ["INFER_TOKEN", "LOAD_TOKEN", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA", "ALLOWED_HOST"])
+def test_a_blank_variable_that_guards_the_server_is_refused(name, blank):
+    """The second bad variable keeps a server from starting if the first is let through."""
+    result = CliRunner().invoke(main, ["serve", "--json"], env={f"FOXFIRE_{name}": blank, "FOXFIRE_MAX_NODES": "x"})
+    assert result.exit_code == 2 and f"FOXFIRE_{name} is empty" in result.stderr
+
+
+@pytest.mark.parametrize("blank", [{"token": ""}, {"token": " "}, {"root_certificates": b""}, {"certificate": b"\n"}])
+def test_the_client_takes_nothing_blank_for_nothing_given(blank):
+    with refused(Status.INVALID_VALUE, "empty" if "token" in blank else "got nothing"):
+        Client("127.0.0.1:0", **blank)
+
+
+def test_a_page_loads_only_with_a_load_token():
+    policy = Policy("127.0.0.1", [], ["admin"], open_loading=True)
+    policy.require(LOAD, "Bearer admin", from_page=True)
+    with refused(Status.PERMISSION_DENIED, "web page"):
+        policy.require(LOAD, "Bearer guess", from_page=True)
+
+
+OURS = ["localhost", "LocalHost.:8000", "127.0.0.1:8000", "127.1.2.3", "[::1]:8000", "0.0.0.0:8000", None]
+FOREIGN = ["page.example", "x", "", "localhost.page.example", "127.0.0.1.page.example:80", "localhost:80@page.example"]
+HOSTS = {
+    "loopback": ("127.0.0.1", [], OURS, [*FOREIGN, "192.0.2.1", "[::2]"]),
+    "behind a proxy": ("::1", ["Proxy.example:443", "*.corp"], [*OURS, "proxy.example:80", "a.b.corp"], FOREIGN),
+    "any address": ("0.0.0.0", [], OURS + FOREIGN, []),
+    "any address, with names": ("0.0.0.0", ["proxy.example"], [*OURS, "proxy.example", "192.0.2.1"], FOREIGN),
+}
+
+
+@pytest.mark.parametrize(("address", "allowed", "admitted", "turned_away"), HOSTS.values(), ids=HOSTS)
+def test_which_hosts_are_answered(address, allowed, admitted, turned_away):
+    names = HostNames(address, allowed)
+    for header in admitted:
+        names.require(header)
+    for header in turned_away:
+        with refused(Status.PERMISSION_DENIED, "--allowed-host"):
+            names.require(header)
+
+
+@pytest.mark.parametrize("name", ["", "https://proxy.example", "a.example,b.example"])
+def test_an_allowed_host_must_be_a_name(name):
+    with refused(Status.INVALID_PROPERTY, "--allowed-host takes a name"):
+        HostNames("127.0.0.1", [name])
 
 
 @pytest.fixture(scope="module")

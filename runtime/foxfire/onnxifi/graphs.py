@@ -3,6 +3,7 @@
 import contextvars
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from foxfire.descriptors import Inputs, Outputs, Result, value_bytes
@@ -28,6 +29,7 @@ class RunOptions:
     priority: int = 0
     timeout: float | None = None
     trace: Trace | None = None
+    on_prepared: Callable[[Run], None] | None = None  # Behind a fence, that is long after the launch.
 
 
 class Graph(Resource):
@@ -77,6 +79,8 @@ class Graph(Resource):
         run = self.network.prepare(
             inputs, binding.output_names, priority=options.priority, timeout=options.timeout, trace=options.trace
         )
+        if options.on_prepared is not None:
+            options.on_prepared(run)
         first: Value = run.inputs[self.network.inputs[0].name] if run.inputs else None
         self.batch_size = next(iter(getattr(first, "shape", ())), None)
         return run

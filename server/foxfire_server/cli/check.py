@@ -33,7 +33,12 @@ _REMOTE = ("token", "tls", *_TLS_FILES)
 @click.option("--summary", is_flag=True, help="One row for each kind of node, instead of each node.")
 @click.option("--draw", type=Path, metavar="FILE.svg", help="Draw the partition plan.")
 @click.option("--server", metavar="HOST:PORT", help="Ask the server at this gRPC address about its own devices.")
-@click.option("--token", envvar="FOXFIRE_TOKEN", show_envvar=True, help="A bearer token for the server.")
+@click.option(
+    "--token",
+    default=lambda: os.environ.get("FOXFIRE_TOKEN"),  # Click's `envvar` would take an empty variable for an unset one.
+    show_default=False,
+    help="A bearer token for the server.  [env var: FOXFIRE_TOKEN]",
+)
 @click.option("--tls", is_flag=True, help="Connect with TLS.")
 @click.option("--tls-ca", "root_certificates", type=_FILE, help="Trust these PEM authorities; implies --tls.")
 @click.option("--tls-cert", "certificate", type=_FILE, help="A PEM client certificate; implies --tls.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import queue
 import signal
 import threading
@@ -33,6 +34,16 @@ class _Number(click.FloatRange):
         return number if number <= threading.TIMEOUT_MAX else self.fail(f"{value} is out of range", param, ctx)
 
 
+class _GuardOption(click.Option):
+    """Click takes a blank variable for an unset one, which would leave the server open without a word."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        text = os.environ.get(str(self.envvar))
+        if text is not None and not text.strip():
+            raise click.UsageError(f"{self.envvar} is empty; give it a value, or unset it to do without", ctx)
+        return text
+
+
 def _click_type(kind: Any, bounds: Mapping[str, Any]) -> Any:
     if typing.get_origin(kind) is typing.Literal:
         return click.Choice(typing.get_args(kind), case_sensitive=False)
@@ -47,7 +58,8 @@ def _options(settings: type) -> Iterator[click.Option]:
     kinds = typing.get_type_hints(settings)
     for field in dataclasses.fields(settings):
         kind = kinds[field.name]
-        yield click.Option(
+        option_class = _GuardOption if field.metadata.get("guards") else click.Option
+        yield option_class(
             [f"--{field.name.replace('_', '-')}"],
             type=_click_type(kind, field.metadata),
             default=field.default,

@@ -1,8 +1,10 @@
-"""The bound on the requests, and on their bytes, that the server holds at once."""
+"""The bounds on the requests, their bodies and their answers that the server holds at once."""
 
 import threading
+from typing import NamedTuple
 
 from foxfire.errors import FoxfireError, Status
+from foxfire_server.settings import ServerSettings
 
 
 class Budget:
@@ -21,8 +23,14 @@ class Budget:
             if self._closed:
                 raise stopping()
             if self.used + amount > self.limit:
-                message = f"the server is busy: the limit {self.name} is {self.limit}; try again later"
-                raise FoxfireError(Status.NO_DEVICE_RESOURCES, message)
+                raise busy(self.name, self.limit)
+            self.used += amount
+
+    def take_more(self, amount: int, held: int) -> None:
+        """For a caller that has `held` already. While nobody else has any, it may pass the limit."""
+        with self._lock:
+            if self.used + amount > self.limit and self.used > held:
+                raise busy(self.name, self.limit)
             self.used += amount
 
     def give_back(self, amount: int = 1) -> None:
@@ -39,6 +47,32 @@ class Budget:
         """After `close`, whether all was given back in time."""
         with self._lock:
             return self._idle.wait_for(lambda: not self.used, seconds)
+
+
+class Budgets(NamedTuple):
+    requests: Budget
+    streams: Budget
+    request_bytes: Budget
+    answer_bytes: Budget
+
+    @classmethod
+    def of(cls, settings: ServerSettings) -> "Budgets":
+        request_bytes = max(settings.max_request_bytes, settings.max_message_bytes)
+        return cls(
+            Budget("max_requests", settings.max_requests),
+            Budget("max_streams", settings.max_streams),
+            Budget("max_request_bytes", request_bytes),
+            Budget("max_answer_bytes", settings.max_answer_bytes or request_bytes),
+        )
+
+
+def busy(limit: str, value: int) -> FoxfireError:
+    message = f"the server is busy: the limit {limit} is {value}; try again later"
+    return FoxfireError(Status.NO_DEVICE_RESOURCES, message)
+
+
+def too_large(what: str, limit: str, value: int) -> FoxfireError:
+    return FoxfireError(Status.NO_SYSTEM_MEMORY, f"{what} is too large: the limit {limit} is {value}")
 
 
 def stopping() -> FoxfireError:

@@ -1,11 +1,9 @@
-"""How a Status appears in gRPC and in HTTP."""
-
-from typing import NoReturn
+"""How an error appears in gRPC and in HTTP."""
 
 import grpc
 
 from foxfire.errors import FoxfireError, Status
-from foxfire_proto import STATUS_KEY, STATUS_NAME_KEY
+from foxfire_server.door.access import UnauthenticatedError
 
 _Code = grpc.StatusCode
 
@@ -13,6 +11,7 @@ _Code = grpc.StatusCode
 _MAX_MESSAGE_BYTES = 2000
 
 _BAD_REQUEST = (_Code.INVALID_ARGUMENT, 400)
+_UNAUTHENTICATED = (_Code.UNAUTHENTICATED, 401)
 _CODES = {
     **{status: (_Code.UNIMPLEMENTED, 501) for status in Status if status.name.startswith("UNSUPPORTED_")},
     Status.SUCCESS: (_Code.OK, 200),
@@ -36,12 +35,16 @@ _CODES = {
 }
 
 
-def grpc_code(status: Status) -> grpc.StatusCode:
-    return _CODES.get(status, _BAD_REQUEST)[0]
+def grpc_code(error: FoxfireError) -> grpc.StatusCode:
+    return _codes(error)[0]
 
 
-def http_code(status: Status) -> int:
-    return _CODES.get(status, _BAD_REQUEST)[1]
+def http_code(error: FoxfireError) -> int:
+    return _codes(error)[1]
+
+
+def _codes(error: FoxfireError) -> tuple[grpc.StatusCode, int]:
+    return _UNAUTHENTICATED if isinstance(error, UnauthenticatedError) else _CODES.get(error.status, _BAD_REQUEST)
 
 
 def shorten(message: str) -> str:
@@ -51,10 +54,3 @@ def shorten(message: str) -> str:
         # A long name sits in the middle of a message, and the cause at its end.
         text = text[: _MAX_MESSAGE_BYTES // 2] + b" ... " + text[-_MAX_MESSAGE_BYTES // 2 :]
     return text.decode(errors="ignore")
-
-
-def abort(context: grpc.ServicerContext, error: FoxfireError, code: grpc.StatusCode | None = None) -> NoReturn:
-    """End a call with the error's message, its status in the trailing metadata, and `code` or the one that fits."""
-    context.set_trailing_metadata(((STATUS_KEY, str(error.status.value)), (STATUS_NAME_KEY, error.status.name)))
-    context.abort(code or grpc_code(error.status), shorten(error.message))
-    raise AssertionError("abort() always raises")

@@ -1,5 +1,8 @@
-"""Addresses and TLS, for both ports."""
+"""Addresses, TLS and the limits on connections, for both ports."""
 
+import contextlib
+import os
+import resource
 import socket
 import ssl
 from pathlib import Path
@@ -9,7 +12,9 @@ import grpc
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.settings import ServerSettings
 
-_BACKLOG = 1024
+IDLE_SECONDS = 630  # Above the idle time of common load balancers, so that it is they who close.
+MAX_HEADER_BYTES = 64 << 10  # Sign-on proxies forward tokens and cookies of many kilobytes.
+_DESCRIPTORS_PER_CONNECTION = 3  # One on each port, and the rest for model files and shared memory.
 
 
 def resolve(host: str) -> str:
@@ -25,12 +30,29 @@ def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def make_room_for_connections(settings: ServerSettings) -> None:
+    """Raise the process's limit on open files as far as is needed and allowed. It often starts at 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = settings.max_connections * _DESCRIPTORS_PER_CONNECTION
+    if 0 <= soft < needed:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard) if hard >= 0 else needed, hard))
+
+
+def connection_limit(settings: ServerSettings) -> int:
+    """For each port. The system gives a negative number for no limit."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if descriptors < 0:
+        return settings.max_connections
+    return min(settings.max_connections, descriptors // _DESCRIPTORS_PER_CONNECTION)
+
+
 def listen(host: str, port: int, option: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::")
     except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
+        cause = os.strerror(error.errno or 0)
         message = f"cannot listen on {join(host, port)}: {cause}; choose another {option}"
         raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message) from None
 

@@ -6,13 +6,38 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
+from foxfire.errors import Status
 from foxfire.host.running.run import Run
 
 _LATENCY_BOUNDS_NS = [int(step * 10**power) for power in range(5, 11) for step in (1, 2.5, 5)]  # 0.1 ms to 50 s.
 _BATCH_BOUNDS = [2**power for power in range(11)]
 _MAX_BATCH_SIZES = 1024
+_TURNED_AWAY = (
+    Status.NO_DEVICE_RESOURCES,
+    Status.NO_SYSTEM_RESOURCES,
+    Status.BACKEND_UNAVAILABLE,
+    Status.DEADLINE_EXCEEDED,
+)
+
+
+class FailureReason(Enum):
+    """Triton's, which its dashboards and alerts select on."""
+
+    REJECTED = auto()
+    CANCELED = auto()
+    BACKEND = auto()
+    OTHER = auto()
+
+
+def failure_reason(status: Status, run: Run | None) -> FailureReason:
+    if status is Status.CANCELLED:
+        return FailureReason.CANCELED
+    if run is not None and run.started_ns and run.error is not None:
+        return FailureReason.BACKEND
+    return FailureReason.REJECTED if status in _TURNED_AWAY else FailureReason.OTHER
 
 
 @dataclass(slots=True)
@@ -43,12 +68,13 @@ class Histogram(Total):
 
 
 class Statistics:
-    """Runs are counted whichever protocol brought them, and requests only for Open Inference. Times are in ns."""
+    """Of runs and of requests, whichever protocol brought them. Times are in ns."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.success, self.queue, self.compute = (Histogram(_LATENCY_BOUNDS_NS) for _ in range(3))
         self.failure, self.decoding, self.encoding = Total(), Total(), Total()
+        self.failures_by_reason = dict.fromkeys(FailureReason, 0)
         # perf_analyzer aborts unless a request's stages all have one count, so these count requests and not runs.
         self.waiting, self.computing = Total(), Total()
         self.batches = Histogram(_BATCH_BOUNDS)
@@ -67,19 +93,20 @@ class Statistics:
                 if run.batch_size in self._by_batch_size or len(self._by_batch_size) < _MAX_BATCH_SIZES:
                     self._by_batch_size[run.batch_size].add(compute_ns)
 
-    def add_success(self, run: Run, rows: int, total_ns: int, decoding_ns: int, encoding_ns: int) -> None:
+    def add_success(self, run: Run, rows: int, started_ns: int, ended_ns: int) -> None:
         with self.lock:
             self.rows += rows
-            self.success.add(total_ns)
-            self.decoding.add(decoding_ns)
+            self.success.add(ended_ns - started_ns)
+            self.decoding.add(run.queued_ns - started_ns)
             self.waiting.add(run.queue_ns)
             self.computing.add(run.compute_ns)
-            self.encoding.add(encoding_ns)
+            self.encoding.add(ended_ns - run.ended_ns)
             self._last_request = time.time()
 
-    def add_failure(self, total_ns: int) -> None:
+    def add_failure(self, reason: FailureReason, total_ns: int) -> None:
         with self.lock:
             self.failure.add(total_ns)
+            self.failures_by_reason[reason] += 1
 
     def describe(self) -> dict[str, Any]:
         """The fields of Triton's ModelStatistics."""

@@ -1,77 +1,56 @@
-"""Puts the ONNXIFI calls on a gRPC server, expires what absent clients leave, and stops in order.
-
-Handlers take and give bytes. gRPC would report a message that does not parse as a fault of the server.
-"""
+"""Puts the ONNXIFI calls on the gRPC port, expires what absent clients leave, and stops in order."""
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import grpc
-
-from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import HostManager
 from foxfire.onnxifi.graphs import RunEvent
 from foxfire.onnxifi.handles import Bounds
 from foxfire.onnxifi.library import Library
 from foxfire.onnxifi.options import Options
-from foxfire.tracing import TRACEPARENT
 from foxfire_proto.messages import SERVICE, parse, pb
-from foxfire_server.door.budgets import Budget
-from foxfire_server.door.codes import abort
-from foxfire_server.door.shared_memory import Regions
-from foxfire_server.onnxifi.calls import Calls, Context, Served
+from foxfire_server.door.access import Right
+from foxfire_server.door.budgets import stopping
+from foxfire_server.door.entrance import Door
+from foxfire_server.door.grpc_port import Exchange, GrpcPort, Method, Receiving, Unary
+from foxfire_server.door.visit import Visit
+from foxfire_server.onnxifi.calls import OnnxifiCalls
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.onnxifi.uploads import Uploads
+from foxfire_server.repository.manager import Repository
 
 SERVICE_NAME: str = SERVICE.full_name
-LOAD_METHODS = frozenset(f"/{SERVICE_NAME}/{name}" for name in ("InitGraph", "GetBackendCompatibility", "SetOption"))
 
-_RUNS = frozenset(["Run", "SetIOAndRun", "RunGraph"])
-_NEW_WORK = _RUNS | {"InitGraph", "InitEvent"}
+_LOADING = frozenset(["InitGraph", "GetBackendCompatibility", "SetOption"])
+_NEW_WORK = frozenset(["Run", "SetIOAndRun", "RunGraph", "InitGraph", "InitEvent"])
 _COLLECT_SECONDS = 1.0  # How long a stopping server gives clients to ask for results that are ready.
 
 
 class OnnxifiService:
-    """Make it before any model is loaded. `failure` counts and logs an error, and gives what the client is told."""
+    """Make it before any model is loaded."""
 
-    def __init__(
-        self,
-        host: HostManager,
-        settings: OnnxifiSettings,
-        *,
-        served: Served,
-        regions: Regions,
-        failure: Callable[[Exception, str], FoxfireError],
-        request_bytes: Budget,
-    ) -> None:
+    def __init__(self, door: Door, host: HostManager, repository: Repository, settings: OnnxifiSettings) -> None:
         bounds = Bounds(settings.max_graphs, settings.max_events, settings.max_held_bytes, settings.handle_seconds)
         self._settings = settings
         self._library = Library(Options(host), bounds, lends=True)
-        self._calls = Calls(self._library, settings, served, regions)
-        self._uploads = Uploads(settings.max_uploads)
-        self._failure = failure
-        self._request_bytes = request_bytes
-        self._stopping = False
+        self._door = door
+        self._calls = OnnxifiCalls(self._library, settings, repository, door.regions)
+        self._uploads = Uploads(settings)
         self._closed = threading.Event()
         host.load_observers.append(self._library.note_served)
         threading.Thread(target=self._expire, name="foxfire-expiry", daemon=True).start()
 
-    def add_to(self, server: grpc.Server) -> None:
-        handlers = {
-            each.name: self._stream(each) if each.client_streaming else self._unary(each) for each in SERVICE.methods
-        }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
+    def add_to(self, port: GrpcPort) -> None:
+        port.add(SERVICE, {each.name: self._method(each) for each in SERVICE.methods})
 
     def drain(self, seconds: float) -> None:
-        """Before gRPC stops: refuse new work, and let clients collect the runs that were accepted."""
-        self._stopping, deadline = True, time.monotonic() + seconds
+        """Once the door is stopping, and before gRPC stops: let clients collect the runs that were accepted."""
+        deadline = time.monotonic() + seconds
         events = self._library.events.values()
         for event in events:
             if not isinstance(event, RunEvent):
-                event.cancel(_stopping())
+                event.cancel(stopping())
         for event in events:
             event.wait(max(deadline - time.monotonic(), 0))
         deadline = min(deadline, time.monotonic() + _COLLECT_SECONDS)
@@ -85,50 +64,28 @@ class OnnxifiService:
         self._closed.set()
         for table in self._library.tables:
             for resource in table.values():
-                resource.abandon(_stopping())
+                resource.abandon(stopping())
 
-    def _unary(self, method: Any) -> grpc.RpcMethodHandler:
-        name, call, request_class = method.name, getattr(self._calls, method.name), getattr(pb, method.input_type.name)
+    def _method(self, descriptor: Any) -> Method:
+        name = descriptor.name
+        call, request_class = getattr(self._calls, name), getattr(pb, descriptor.input_type.name)
 
-        def handle(data: bytes, context: Context) -> bytes:
-            with self._answering(name, context):
-                self._request_bytes.take(len(data) if name in _RUNS else 0)
-                try:
-                    response = call(parse(request_class, data), context)
-                    return b"" if response is None else response.SerializeToString()
-                finally:
-                    self._request_bytes.give_back(len(data) if name in _RUNS else 0)
+        def answer(message: bytes, visit: Visit) -> bytes:
+            if name in _NEW_WORK:
+                self._door.refuse_if_stopping()
+            response = call(parse(request_class, message), visit)
+            return b"" if response is None else response.SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        def answer_upload(exchange: Exchange) -> bytes:
+            if name in _NEW_WORK:
+                self._door.refuse_if_stopping()
+            with self._uploads.receive(exchange) as upload:
+                return call(upload, exchange.visit).SerializeToString()
 
-    def _stream(self, method: Any) -> grpc.RpcMethodHandler:
-        def handle(parts: Iterator[bytes], context: Context) -> bytes:
-            with self._answering(method.name, context), self._uploads.receive(parts, context) as upload:
-                return getattr(self._calls, method.name)(upload, context).SerializeToString()
-
-        return grpc.stream_unary_rpc_method_handler(handle)
-
-    @contextmanager
-    def _answering(self, name: str, context: Context) -> Iterator[None]:
-        token = TRACEPARENT.set(
-            next((value for key, value in context.invocation_metadata() if key == "traceparent"), "")
-        )
-        try:
-            if self._stopping and name in _NEW_WORK:
-                raise _stopping()
-            yield
-        except Exception as error:
-            abort(context, self._failure(error, name))
-        finally:
-            TRACEPARENT.reset(token)
+        right = Right.LOAD if name in _LOADING else Right.INFER
+        return Receiving(right, answer_upload) if descriptor.client_streaming else Unary(right, answer)
 
     def _expire(self) -> None:
-        settings = self._settings
-        while not self._closed.wait(min(settings.handle_seconds, settings.max_wait_seconds, 20) / 4):
+        while not self._closed.wait(min(self._settings.handle_seconds, 20) / 4):
             for table in self._library.tables:
                 table.expire()
-            self._uploads.cancel_stalled(settings.max_wait_seconds)
-
-
-def _stopping() -> FoxfireError:
-    return FoxfireError(Status.BACKEND_UNAVAILABLE, "the server is stopping")

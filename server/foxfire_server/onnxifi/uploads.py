@@ -1,11 +1,8 @@
 """Receives a stream of ModelParts: options, the model's bytes, and weights one at a time."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-
-import grpc
 
 from foxfire.descriptors import Descriptor
 from foxfire.dtypes import describe_tensor, numpy_type
@@ -15,15 +12,17 @@ from foxfire.limits import LIMITS
 from foxfire_proto import codec
 from foxfire_proto.messages import parse, pb, read_quantization
 from foxfire_server.door.budgets import Budget
+from foxfire_server.door.grpc_port import Exchange
+from foxfire_server.onnxifi.settings import OnnxifiSettings
 
 
 class Upload:
     """Read `options`, `model` and `weights` in that order."""
 
-    def __init__(self, messages: Iterator[bytes], budget: Budget) -> None:
+    def __init__(self, exchange: Exchange, budget: Budget, stall_seconds: float) -> None:
         self.received_bytes = 0
-        self.waiting_since: float | None = None
-        self._messages = messages
+        self._exchange = exchange
+        self._stall_seconds = stall_seconds
         self._budget = budget
         self._part: Any = None
         self._kind: str | None = None
@@ -88,13 +87,7 @@ class Upload:
         return data
 
     def _advance(self) -> None:
-        self.waiting_since = time.monotonic()
-        try:
-            data = next(self._messages, None)
-        except grpc.RpcError:
-            raise FoxfireError(Status.CANCELLED, "the client left during its upload") from None
-        finally:
-            self.waiting_since = None
+        data = self._exchange.receive(self._stall_seconds)
         self._part = None if data is None else parse(pb.ModelPart, data)
         self._kind = None if data is None else self._part.WhichOneof("part")
         if data is not None and self._kind is None:
@@ -108,24 +101,17 @@ class Upload:
 class Uploads:
     """Together, the uploads in progress hold no more than the largest model may."""
 
-    def __init__(self, max_uploads: int) -> None:
-        self._slots = Budget("max_uploads", max_uploads)
+    def __init__(self, settings: OnnxifiSettings) -> None:
+        self._slots = Budget("max_uploads", settings.max_uploads)
         self._bytes = Budget("max_model_bytes", LIMITS.max_model_bytes)
-        self._calls: dict[Upload, grpc.ServicerContext] = {}
+        self._stall_seconds = settings.max_wait_seconds
 
     @contextmanager
-    def receive(self, messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[Upload]:
+    def receive(self, exchange: Exchange) -> Iterator[Upload]:
         self._slots.take()
-        upload = Upload(messages, self._bytes)
-        self._calls[upload] = context
+        upload = Upload(exchange, self._bytes, self._stall_seconds)
         try:
             yield upload
         finally:
-            del self._calls[upload]
             self._bytes.give_back(upload.received_bytes)
             self._slots.give_back()
-
-    def cancel_stalled(self, seconds: float) -> None:
-        for upload, context in self._calls.copy().items():
-            if (since := upload.waiting_since) is not None and time.monotonic() - since > seconds:
-                context.cancel()

@@ -1,12 +1,11 @@
 """Inference requests and responses to and from their protobuf messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-from google.protobuf.message import DecodeError
 
 from foxfire.errors import FoxfireError, Status
 from foxfire_proto import codec
+from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference.tensors import Input, Output, Parameters, Request
 
 _TYPED_FIELDS = {
@@ -15,13 +14,7 @@ _TYPED_FIELDS = {
     **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
 _NO_PARAMETERS: Parameters = {}
-
-
-def parse(message_class: Any, data: bytes) -> Any:
-    try:
-        return message_class.FromString(data)
-    except DecodeError as error:
-        raise FoxfireError(Status.INVALID_PROTOBUF, f"the request is not a {message_class.__name__}: {error}") from None
+_RUN_ELEMENTS = 1 << 14
 
 
 def read_parameters(parameters: Any) -> Parameters:
@@ -31,11 +24,12 @@ def read_parameters(parameters: Any) -> Parameters:
     return {key: getattr(value, choice) for key, value, choice in choices if choice}
 
 
-def read_request(message: Any) -> Request:
+def read_request(message: Any, visit: Visit) -> Request:
+    visit.model, visit.version, visit.id = message.model_name, message.model_version, message.id
     raw, used, inputs = message.raw_input_contents, 0, []
     for tensor in message.inputs:
         parameters = read_parameters(tensor.parameters)
-        data = None
+        data: Any = None
         if tensor.HasField("contents") and tensor.contents.ListFields():
             if raw:
                 raise FoxfireError(Status.INVALID_VALUE, "a request has either raw_input_contents or typed contents")
@@ -48,16 +42,19 @@ def read_request(message: Any) -> Request:
         raise FoxfireError(Status.INVALID_SIZE, f"expected {used} entries in raw_input_contents, got {len(raw)}")
     outputs = [(each.name, read_parameters(each.parameters)) for each in message.outputs]
     parameters = read_parameters(message.parameters)
-    return Request(message.model_name, message.model_version, message.id, parameters, inputs, outputs)
+    return Request(visit.model, visit.version, visit.id, parameters, inputs, outputs)
 
 
-def _typed_contents(tensor: Any) -> list[Any]:
+def _typed_contents(tensor: Any) -> list[Any] | Iterator[list[Any]]:
     fields = {field.name: values for field, values in tensor.contents.ListFields()}
     expected = _TYPED_FIELDS.get(tensor.datatype, "raw_input_contents")
     if fields.keys() != {expected}:
         message = f"input {tensor.name!r}: {tensor.datatype!r} data belongs in {expected}, got {', '.join(fields)}"
         raise FoxfireError(Status.INVALID_DATATYPE, message)
-    return list(fields[expected])
+    values = fields[expected]
+    if len(values) <= _RUN_ELEMENTS:
+        return list(values)
+    return (values[start : start + _RUN_ELEMENTS] for start in range(0, len(values), _RUN_ELEMENTS))
 
 
 def write_response(message: Any, request: Request, version: str, outputs: Sequence[Output]) -> None:

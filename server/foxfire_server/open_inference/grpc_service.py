@@ -1,108 +1,94 @@
-"""inference.GRPCInferenceService.
+"""inference.GRPCInferenceService."""
 
-Handlers take and give bytes. gRPC would report a message that does not parse as a fault of the server.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import grpc
-
-from foxfire.errors import FoxfireError
+from foxfire_proto.messages import parse
 from foxfire_proto.open_inference import SERVICE, messages
+from foxfire_server.door.access import Right
 from foxfire_server.door.budgets import stopping
-from foxfire_server.door.codes import abort
+from foxfire_server.door.grpc_port import Exchange, GrpcPort, Method, Streaming, Unary
+from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference import grpc_codec
-from foxfire_server.open_inference.core import Core
-from foxfire_server.open_inference.grpc_stream import Send, Stream
+from foxfire_server.open_inference.calls import OpenInferenceCalls
+from foxfire_server.open_inference.grpc_stream import InferenceStream
 
 SERVICE_NAME: str = SERVICE.full_name
-HEALTH_METHODS = frozenset(f"/{SERVICE_NAME}/{name}" for name in ("ServerLive", "ServerReady", "ModelReady"))
-LOAD_METHODS = frozenset(f"/{SERVICE_NAME}/{name}" for name in ("RepositoryModelLoad", "RepositoryModelUnload"))
 
-_NO_DEADLINE_SECONDS = 1e9  # gRPC reports the lack of a deadline as centuries.
+_RIGHTS = {
+    **dict.fromkeys(("ServerLive", "ServerReady", "ModelReady"), Right.NONE),
+    **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), Right.LOAD),
+}
+
+# From a method's request to the fields of its response.
+_SimpleCall = Callable[[Any], dict[str, Any] | None]
 
 
 class InferenceService:
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._streams: set[Stream] = set()
+    def __init__(self, calls: OpenInferenceCalls) -> None:
+        self._calls = calls
+        self._streams: set[InferenceStream] = set()
 
-    def add_to(self, server: grpc.Server) -> None:
-        def stream(requests: Iterator[bytes], context: grpc.ServicerContext, send: Send) -> None:
-            self._stream(requests, context, send)
-
-        stream.experimental_non_blocking = True  # type: ignore[attr-defined]
-        handlers = {name: self._unary(name, call) for name, call in _simple_calls(self._core).items()}
-        handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(self._infer)
-        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(stream)
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
+    def add_to(self, port: GrpcPort) -> None:
+        methods: dict[str, Method] = {name: _unary(name, call) for name, call in _simple_calls(self._calls).items()}
+        methods["ModelInfer"] = Unary(Right.INFER, self._infer)
+        methods["ModelStreamInfer"] = Streaming(Right.INFER, self._stream)
+        port.add(SERVICE, methods)
 
     def close_streams(self) -> None:
         """An idle stream would otherwise hold a stopping server for all of its grace."""
         for stream in self._streams.copy():
             stream.close(stopping())
 
-    def _unary(self, name: str, call: Callable[[Any], dict[str, Any] | None]) -> grpc.RpcMethodHandler:
-        request_class, response_class = getattr(messages, f"{name}Request"), getattr(messages, f"{name}Response")
+    def _infer(self, message: bytes, visit: Visit) -> bytes:
+        request = grpc_codec.read_request(parse(messages.ModelInferRequest, message), visit)
+        inference, response = self._calls.start(request, visit, wait=True), messages.ModelInferResponse()
+        grpc_codec.write_response(response, request, inference.version, inference.outputs())
+        return response.SerializeToString()
 
-        def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
-            try:
-                return response_class(**call(grpc_codec.parse(request_class, data)) or {}).SerializeToString()
-            except Exception as error:
-                abort(context, self._core.metrics.failure(error, name))
-
-        return grpc.unary_unary_rpc_method_handler(handle)
-
-    def _infer(self, data: bytes, context: grpc.ServicerContext) -> bytes:
-        core = self._core
-        try:
-            core.bytes.take(len(data))
-            try:
-                request = grpc_codec.read_request(grpc_codec.parse(messages.ModelInferRequest, data))
-                seconds, parent = context.time_remaining(), dict(context.invocation_metadata()).get("traceparent", "")
-                timeout = seconds if seconds < _NO_DEADLINE_SECONDS else None
-                call = core.start(request, timeout, context.add_callback, parent, wait=True)
-                response = messages.ModelInferResponse()
-                grpc_codec.write_response(response, request, call.version, call.finish())
-                return response.SerializeToString()
-            finally:
-                core.bytes.give_back(len(data))
-        except Exception as error:
-            abort(context, core.metrics.failure(error, "ModelInfer"))
-
-    def _stream(self, requests: Iterator[bytes], context: grpc.ServicerContext, send: Send) -> None:
-        try:
-            self._core.streams.take()
-        except FoxfireError as error:
-            abort(context, self._core.metrics.failure(error, "ModelStreamInfer"))
-        stream = Stream(self._core, context, send)
+    def _stream(self, exchange: Exchange) -> None:
+        door = self._calls.door
+        exchange.visit.take_place(door.budgets.streams)
+        stream = InferenceStream(self._calls, exchange)
         self._streams.add(stream)
         try:
-            if self._core.stopping:
+            if door.stopping:
                 stream.close(stopping())
-            stream.serve(requests)
+            stream.serve()
         finally:
             self._streams.discard(stream)
-            self._core.streams.give_back()
 
 
-def _simple_calls(core: Core) -> dict[str, Callable[[Any], dict[str, Any] | None]]:
-    """From each method's request to the fields of its response."""
+def _unary(name: str, call: _SimpleCall) -> Unary:
+    request_class, response_class = getattr(messages, f"{name}Request"), getattr(messages, f"{name}Response")
+
+    def answer(message: bytes, visit: Visit) -> bytes:
+        request = parse(request_class, message)
+        if name.startswith("Model"):
+            visit.model, visit.version = request.name, request.version
+        else:
+            visit.model = getattr(request, "model_name", "")
+        return response_class(**call(request) or {}).SerializeToString()
+
+    return Unary(_RIGHTS.get(name, Right.INFER), answer)
+
+
+def _simple_calls(calls: OpenInferenceCalls) -> dict[str, _SimpleCall]:
+    regions = calls.door.regions
     return {
         "ServerLive": lambda _: {"live": True},
-        "ServerReady": lambda _: {"ready": core.ready},
-        "ModelReady": lambda ask: {"ready": core.model_ready(ask.name, ask.version)},
-        "ServerMetadata": lambda _: core.server_metadata(),
-        "ModelMetadata": lambda ask: core.model_metadata(ask.name, ask.version),
-        "ModelConfig": lambda ask: {"config": core.model_config(ask.name, ask.version)},
-        "ModelStatistics": lambda ask: core.statistics(ask.name, ask.version),
-        "RepositoryIndex": lambda ask: {"models": core.index(ask.ready)},
-        "RepositoryModelLoad": lambda ask: core.load(ask.model_name, grpc_codec.read_parameters(ask.parameters)),
-        "RepositoryModelUnload": lambda ask: core.repository.unload(ask.model_name),
+        "ServerReady": lambda _: {"ready": calls.door.ready},
+        "ModelReady": lambda ask: {"ready": calls.model_ready(ask.name, ask.version)},
+        "ServerMetadata": lambda _: calls.server_metadata(),
+        "ModelMetadata": lambda ask: calls.model_metadata(ask.name, ask.version),
+        "ModelConfig": lambda ask: {"config": calls.model_config(ask.name, ask.version)},
+        "ModelStatistics": lambda ask: calls.statistics(ask.name, ask.version),
+        "RepositoryIndex": lambda ask: {"models": calls.index(ask.ready)},
+        "RepositoryModelLoad": lambda ask: calls.load(ask.model_name, grpc_codec.read_parameters(ask.parameters)),
+        "RepositoryModelUnload": lambda ask: calls.repository.unload(ask.model_name),
         "SystemSharedMemoryStatus": lambda ask: {
-            "regions": {each["name"]: each for each in core.region_status(ask.name)}
+            "regions": {each["name"]: each for each in calls.region_status(ask.name)}
         },
-        "SystemSharedMemoryRegister": lambda ask: core.regions.register(ask.name, ask.key, ask.offset, ask.byte_size),
-        "SystemSharedMemoryUnregister": lambda ask: core.regions.unregister(ask.name),
+        "SystemSharedMemoryRegister": lambda ask: regions.register(ask.name, ask.key, ask.offset, ask.byte_size),
+        "SystemSharedMemoryUnregister": lambda ask: regions.unregister(ask.name),
     }

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,24 +12,27 @@ import numpy as np
 from foxfire.dtypes import Array, Value, describe, is_whole, numpy_type, type_code
 from foxfire.errors import FoxfireError, Status
 from foxfire_proto import codec
+from foxfire_server.door.http.json_text import LongArray
 from foxfire_server.door.shared_memory import Region, Regions
+from foxfire_server.door.turns import in_turns
 from foxfire_server.repository.signature import CODES, DATATYPES, Signature, Tensor, fits, reshape
 
 Parameters = Mapping[str, Any]
 
-_WINDOW_KEYS = ("shared_memory_region", "shared_memory_byte_size", "shared_memory_offset")
+_SPAN_KEYS = ("shared_memory_region", "shared_memory_byte_size", "shared_memory_offset")
 _ELEMENT_TYPES: dict[str, set[type]] = {"b": {bool, int}, "i": {int}, "u": {int}, "O": {bytes}}
+_FLOAT_ELEMENT_TYPES = {int, float, type(None)}  # JSON has no NaN, so null is how a missing value is sent.
 
 
 @dataclass(slots=True)
 class Input:
-    """`data` is the raw form, a flat list of Python values, or None for shared memory."""
+    """`data` is the raw form, a flat list of Python values, lazy runs of a long one, or None for shared memory."""
 
     name: str
     datatype: str
     shape: tuple[int, ...]
     parameters: Parameters
-    data: bytes | memoryview | list[Any] | None
+    data: bytes | memoryview | list[Any] | Iterator[list[Any]] | None
 
 
 @dataclass(slots=True)
@@ -56,7 +59,7 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class RegionSpan:
     region: Region
     offset: int
     byte_size: int
@@ -68,7 +71,7 @@ class Wanted:
 
     tensor: Tensor
     top: int = 0
-    window: Window | None = None
+    span: RegionSpan | None = None
 
 
 def whole_number(parameters: Parameters, key: str) -> int:
@@ -79,17 +82,17 @@ def whole_number(parameters: Parameters, key: str) -> int:
     return value
 
 
-def find_window(parameters: Parameters, regions: Regions) -> Window | None:
-    if not any(key in parameters for key in _WINDOW_KEYS):
+def find_span(parameters: Parameters, regions: Regions) -> RegionSpan | None:
+    if not any(key in parameters for key in _SPAN_KEYS):
         return None
-    name = parameters.get(_WINDOW_KEYS[0])
-    if not isinstance(name, str) or _WINDOW_KEYS[1] not in parameters:
-        message = f"shared memory needs both {_WINDOW_KEYS[0]}, a string, and {_WINDOW_KEYS[1]}"
+    name = parameters.get(_SPAN_KEYS[0])
+    if not isinstance(name, str) or _SPAN_KEYS[1] not in parameters:
+        message = f"shared memory needs both {_SPAN_KEYS[0]}, a string, and {_SPAN_KEYS[1]}"
         raise FoxfireError(Status.INVALID_MEMORY_LOCATION, message)
-    byte_size, offset = (whole_number(parameters, key) for key in _WINDOW_KEYS[1:])
+    byte_size, offset = (whole_number(parameters, key) for key in _SPAN_KEYS[1:])
     region = regions.get(name)
     region.locate(offset, byte_size)
-    return Window(region, offset, byte_size)
+    return RegionSpan(region, offset, byte_size)
 
 
 def _find(kind: str, name: str, tensors: Mapping[str, Tensor], so_far: Mapping[str, object]) -> Tensor:
@@ -130,13 +133,16 @@ def _read(given: Input, tensor: Tensor, max_rows: int, regions: Regions) -> Arra
         status = Status.MISMATCHING_DATATYPE if given.datatype in CODES else Status.INVALID_DATATYPE
         raise FoxfireError(status, f"expected datatype {tensor.datatype}, got {given.datatype!r}")
     code, shape, data = CODES[given.datatype], given.shape, given.data
-    if given.parameters and (window := find_window(given.parameters, regions)):
+    if given.parameters and (span := find_span(given.parameters, regions)):
         if data is not None:
             raise FoxfireError(Status.INVALID_VALUE, "it has both data and a shared memory region")
-        data = window.region.read(window.offset, window.byte_size)
+        data = span.region.read(span.offset, span.byte_size)
     if data is None:
         raise FoxfireError(Status.INVALID_SIZE, "it has no data")
-    array = _from_elements(given.datatype, shape, data) if isinstance(data, list) else codec.decode(code, shape, data)
+    if isinstance(data, (bytes, memoryview)):
+        array = codec.decode(code, shape, data)
+    else:
+        array = _from_elements(given.datatype, shape, data)
     if shape != tensor.shape and not fits(shape, tensor.shape):
         message = f"expected shape {list(tensor.shape or ())}, where -1 is any size; got {list(shape)}"
         raise FoxfireError(Status.MISMATCHING_SHAPE, message)
@@ -145,13 +151,21 @@ def _read(given: Input, tensor: Tensor, max_rows: int, regions: Regions) -> Arra
     return array if tensor.model_shape is None else reshape(array, tensor.shape or (), tensor.model_shape)
 
 
-def _from_elements(datatype: str, shape: tuple[int, ...], elements: list[Any]) -> Array:
-    """NumPy alone would turn 1.5 into 1, "2" into 2 and null into NaN."""
-    code = CODES[datatype]
-    dtype, count = numpy_type(code), codec.element_count(code, shape)
-    if len(elements) != count:
-        raise FoxfireError(Status.INVALID_SIZE, f"shape {list(shape)} needs {count} elements, got {len(elements)}")
-    allowed = _ELEMENT_TYPES.get(dtype.kind, {int, float})
+def _from_elements(datatype: str, shape: tuple[int, ...], elements: list[Any] | Iterator[list[Any]]) -> Array:
+    count = codec.element_count(CODES[datatype], shape)
+    if isinstance(elements, list):
+        flat = _convert(datatype, elements)
+    else:
+        flat = np.concatenate(list(in_turns(_convert(datatype, run) for run in elements)))
+    if flat.size != count:
+        raise FoxfireError(Status.INVALID_SIZE, f"shape {list(shape)} needs {count} elements, got {flat.size}")
+    return flat.reshape(shape)
+
+
+def _convert(datatype: str, elements: list[Any]) -> Array:
+    """NumPy alone would turn 1.5 into 1, and "2" into 2."""
+    dtype = numpy_type(CODES[datatype])
+    allowed = _ELEMENT_TYPES.get(dtype.kind, _FLOAT_ELEMENT_TYPES)
     if not set(map(type, elements)) <= allowed or dtype.kind == "b":
         for element in elements:
             whole = dtype.kind in "iu" and is_whole(element) and abs(element) < 2**53
@@ -160,18 +174,16 @@ def _from_elements(datatype: str, shape: tuple[int, ...], elements: list[Any]) -
                 raise FoxfireError(Status.INVALID_VALUE, f"{_sketch(shown)} is not a {datatype} value")
         elements = list(map(int, elements)) if dtype.kind in "iu" else elements
     if dtype.kind == "O":
-        return codec.decode_strings(shape, elements)
+        return codec.decode_strings([len(elements)], elements)
     try:
         with np.errstate(over="raise"):
-            return (
-                np.array(elements, np.float32 if datatype == "BF16" else dtype).astype(dtype, copy=False).reshape(shape)
-            )
+            return np.array(elements, np.float32 if datatype == "BF16" else dtype).astype(dtype, copy=False)
     except (OverflowError, FloatingPointError):
         raise FoxfireError(Status.INVALID_VALUE, f"a value is out of the range of {datatype}") from None
 
 
 def _sketch(element: object) -> str:
-    containers: dict[type, str] = {list: "a list", dict: "an object"}
+    containers: dict[type, str] = {list: "a list", LongArray: "a list", dict: "an object"}
     return containers.get(type(element)) or json.dumps(element)[:60]
 
 
@@ -186,8 +198,8 @@ def select_outputs(requested: Sequence[tuple[str, Parameters]], signature: Signa
         each = wanted[name] = Wanted(_find("output", name, signature.outputs, wanted))
         if parameters:
             try:
-                each.top, each.window = whole_number(parameters, "classification"), find_window(parameters, regions)
-                if each.top and each.window:
+                each.top, each.span = whole_number(parameters, "classification"), find_span(parameters, regions)
+                if each.top and each.span:
                     raise FoxfireError(Status.INVALID_VALUE, "classification cannot go to shared memory")
             except FoxfireError as error:
                 raise error.within(f"output {name!r}") from None
@@ -208,13 +220,13 @@ def write_output(wanted: Wanted, value: Value, batched: bool) -> Output:
             array = reshape(array, tensor.model_shape, tensor.shape or ())
         if wanted.top:
             array, datatype = _classify(array, wanted.top, tensor.labels, batched and array.ndim > 0), "BYTES"
-        if (window := wanted.window) is None:
+        if (span := wanted.span) is None:
             return Output(tensor.name, datatype, array.shape, parameters, array)
         data = codec.encode(array)
-        window.region.write(window.offset, window.byte_size, data)
+        span.region.write(span.offset, span.byte_size, data)
     except FoxfireError as error:
         raise error.within(f"output {tensor.name!r}") from None
-    parameters |= zip(_WINDOW_KEYS, (window.region.name, len(data), window.offset), strict=True)
+    parameters |= zip(_SPAN_KEYS, (span.region.name, len(data), span.offset), strict=True)
     return Output(tensor.name, datatype, array.shape, parameters, None)
 
 

@@ -95,14 +95,6 @@ class Repository:
             if not model.users:
                 self._unused.notify_all()
 
-    @contextmanager
-    def network(self, name: str, version: str = "") -> Iterator[Network]:
-        model = self.acquire(name, version)
-        try:
-            yield model.network
-        finally:
-            self.release(model)
-
     def serving(self, name: str | None = None) -> list[ServedModel]:
         entries = [entry for key, entry in sorted(self._entries.copy().items()) if name in (None, key)]
         return [model for entry in entries for model in entry.versions.values()]

@@ -1,58 +1,88 @@
 """Prometheus metrics. They are worked out when scraped, so that a request pays only for its Statistics."""
 
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric, UnknownMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    UnknownMetricFamily,
+)
 from prometheus_client.registry import Collector
 
-from foxfire.errors import FoxfireError, Status
-from foxfire.host.manager import HostManager
-from foxfire_server.door.budgets import Budget
-from foxfire_server.door.logs import log
+from foxfire.errors import Status
+from foxfire.host.manager import HostManager, Network
+from foxfire_server.door.budgets import Budgets
+from foxfire_server.door.stalls import Stalls
 from foxfire_server.door.statistics import Statistics
-from foxfire_server.repository.manager import Repository
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _MODEL = ("model", "version")
 # Name, field of Statistics, units in one of the metric's, and help.
 _HISTOGRAMS = (
-    ("foxfire_request_seconds", "success", 1e9, "Time to answer an Open Inference request that succeeded."),
+    ("foxfire_request_seconds", "success", 1e9, "Time to answer an inference request that succeeded."),
     ("foxfire_queue_seconds", "queue", 1e9, "Time that a run waited."),
     ("foxfire_compute_seconds", "compute", 1e9, "Time that a run computed."),
     ("foxfire_batch_rows", "batches", 1, "Rows in one execution."),
 )
 
 
+class CountedModel(Protocol):
+    name: str
+    version: str
+    network: Network
+    statistics: Statistics
+
+
+class CountedModels(Protocol):
+    other_runs: Statistics  # Of the graphs that clients load for themselves.
+
+    def serving(self) -> Sequence[CountedModel]: ...
+
+
 class Metrics(Collector):
-    def __init__(self, host: HostManager, repository: Repository, budgets: Sequence[Budget]) -> None:
-        self._host, self._repository, self._budgets = host, repository, budgets
+    def __init__(self, budgets: Budgets, stalls: Stalls) -> None:
+        self._budgets, self._stalls = budgets, stalls
         self._registry = CollectorRegistry()
         self._errors = Counter("foxfire_errors", "Requests that failed.", ["status"], registry=self._registry)
+        self.http_connections = Gauge("foxfire_http_connections", "Open HTTP connections.", registry=self._registry)
+        self.displaced_connections = Counter(
+            "foxfire_http_connections_displaced", "Idle connections closed to make room.", registry=self._registry
+        )
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def failure(self, error: Exception, call: str) -> FoxfireError:
-        """Count and log a request's failure, and give what the client is told."""
-        if isinstance(error, MemoryError):
-            error = FoxfireError(Status.NO_SYSTEM_MEMORY, "the server has too little memory for this request")
-        if not isinstance(error, FoxfireError):
-            log("server fault", logging.ERROR, exc_info=error, call=call)
-            error = FoxfireError(Status.INTERNAL_ERROR, f"{type(error).__name__} in the server; its log has the cause")
-        self._errors.labels(error.status.name).inc()
-        level = logging.ERROR if error.status is Status.INTERNAL_ERROR else logging.DEBUG
-        log("request failed", level, call=call, status=error.status.name, error=error.message[:1000])
-        return error
+    def add_models(self, host: HostManager, models: CountedModels) -> None:
+        self._registry.register(_ModelMetrics(host, models))
+
+    def count_error(self, status: Status) -> None:
+        self._errors.labels(status.name).inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        models = self._repository.serving()
-        statistics = {(model.name, model.version): model.statistics for model in models}
-        yield from _histograms({**statistics, ("", ""): self._repository.other_runs})
-        yield from _tritons_counters(statistics)
+        admitted = {(budget.name,): budget.used for budget in self._budgets}
+        yield _gauge("foxfire_admitted", "How much of an admission limit is in use.", ("limit",), admitted)
+        yield CounterMetricFamily("foxfire_stalled_clients", "Clients cut off for stalling.", self._stalls.cut_off)
+
+
+class _ModelMetrics(Collector):
+    def __init__(self, host: HostManager, models: CountedModels) -> None:
+        self._host, self._models = host, models
+
+    def collect(self) -> Iterator[Metric]:
+        models, others = self._models.serving(), self._models.other_runs
+        served = {(model.name, model.version): model.statistics for model in models}
+        everything = {**served, ("", ""): others}
+        yield from _histograms(everything)
+        # A dashboard that lists the models should not show a nameless one where nobody loads graphs.
+        yield from _tritons_counters(everything if others.success.count or others.failure.count else served)
         depths = {(model.name, model.version): model.network.queue_depth for model in models}
         yield _gauge("foxfire_queue_depth", "Runs that wait for a model.", _MODEL, depths)
         yield _gauge("nv_inference_pending_request_count", "As foxfire_queue_depth.", _MODEL, depths)
@@ -63,8 +93,6 @@ class Metrics(Collector):
         yield _gauge("foxfire_device_memory_idle_bytes", "Working memory kept between runs.", ("device",), idle)
         budgets = {(device.name,): device.memory_bytes for device in self._host.devices}
         yield _gauge("foxfire_device_memory_limit_bytes", "A device's memory budget.", ("device",), budgets)
-        admitted = {(budget.name,): budget.used for budget in self._budgets}
-        yield _gauge("foxfire_admitted", "How much of an admission limit is in use.", ("limit",), admitted)
 
 
 def _gauge(name: str, help: str, labels: Sequence[str], values: dict) -> Metric:
@@ -89,10 +117,12 @@ def _histograms(models: dict[tuple[str, str], Statistics]) -> Iterator[Metric]:
 def _tritons_counters(models: dict[tuple[str, str], Statistics]) -> Iterator[Metric]:
     """Under Triton's names, for existing dashboards. They are untyped because a counter's name must end in _total."""
     families: dict[str, UnknownMetricFamily] = {}
+    failures = UnknownMetricFamily("nv_inference_request_failure", "As in Triton.", labels=(*_MODEL, "reason"))
     for labels, each in models.items():
+        for reason, count in each.failures_by_reason.items():
+            failures.add_metric((*labels, reason.name), count)
         values = {
             "request_success": each.success.count,
-            "request_failure": each.failure.count,
             "count": each.rows,
             "exec_count": each.batches.count,
             "request_duration_us": each.success.sum // 1000,
@@ -106,3 +136,4 @@ def _tritons_counters(models: dict[tuple[str, str], Statistics]) -> Iterator[Met
                 families[name] = UnknownMetricFamily(f"nv_inference_{name}", "As in Triton.", labels=_MODEL)
             families[name].add_metric(labels, value)
     yield from families.values()
+    yield failures

@@ -1,0 +1,1 @@
+"""The HTTP port, which belongs to no protocol."""

@@ -1,0 +1,145 @@
+"""One thread speaks HTTP and answers probes. Every other request is worked on by a thread of its own."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+import ssl
+import threading
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from foxfire.errors import FoxfireError, Status
+from foxfire_server.door import listening
+from foxfire_server.door.access import Right
+from foxfire_server.door.entrance import Door
+from foxfire_server.door.http.body import BodyReader
+from foxfire_server.door.http.connections import Connections
+from foxfire_server.door.http.json_text import dump
+from foxfire_server.door.http.responder import Responder
+from foxfire_server.door.http.routes import (
+    JSON_HEADERS,
+    Answer,
+    Ask,
+    ErrorForm,
+    Route,
+    RouteSet,
+    plain_error,
+)
+from foxfire_server.door.http.sending import Sender
+from foxfire_server.door.metrics import CONTENT_TYPE
+from foxfire_server.door.threads import StandingThreads
+
+_SCRAPE_THREADS = 2
+
+
+class HttpPort:
+    """It serves the protocols' routes, and `/metrics`, from when it is made."""
+
+    def __init__(
+        self, door: Door, protocols: Sequence[RouteSet], listener: socket.socket, tls: ssl.SSLContext | None
+    ) -> None:
+        self._door, self._protocols = door, protocols
+        self._connections = Connections(door, listener, tls)
+        self._scrapes = StandingThreads("foxfire-scrapes", _SCRAPE_THREADS)
+        application = web.Application(middlewares=[self._refuse_unknown_routes])
+        metrics = RouteSet("/metrics", [Route("GET", "/metrics", Right.INFER, self._scrape, takes_place=False)])
+        for protocol in (*protocols, metrics):
+            for route in protocol.routes:
+                path = route.path.replace("}", ":[^/]+}")  # The default pattern leaves out names with braces.
+                handler = functools.partial(self._handle, route, protocol.error_form)
+                application.router.add_route(route.method, path, handler)
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        self._runner = web.AppRunner(
+            application,
+            access_log=None,
+            auto_decompress=False,
+            handler_cancellation=True,
+            keepalive_timeout=listening.IDLE_SECONDS,
+            max_field_size=listening.MAX_HEADER_BYTES,
+        )
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="foxfire-http", daemon=True).start()
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+
+    def stop(self, grace: float) -> None:
+        self._loop.call_soon_threadsafe(self._connections.stop)
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(asyncio.wait_for(self._runner.cleanup(), grace), self._loop).result()
+
+    async def _start(self) -> None:
+        await self._runner.setup()
+        assert self._runner.server is not None
+        self._connections.start(self._runner.server)
+
+    def _scrape(self, _: Ask) -> Answer:
+        return Answer([self._door.metrics.render()], headers={"Content-Type": CONTENT_TYPE})
+
+    @web.middleware
+    async def _refuse_unknown_routes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (refusal := request.match_info.http_exception) is None:
+            return await handler(request)
+        headers = dict(JSON_HEADERS)
+        if isinstance(refusal, web.HTTPMethodNotAllowed):
+            headers["Allow"] = refusal.headers["Allow"]
+            message = f"this route takes {headers['Allow']}"
+        else:
+            message = f"there is no route {request.path!r}; see {' or '.join(each.prefix for each in self._protocols)}"
+        owners = [each for each in self._protocols if f"{request.path}/".startswith(f"{each.prefix}/")]
+        error_form = max(owners, key=lambda each: len(each.prefix)).error_form if owners else plain_error
+        body = dump(error_form(FoxfireError(Status.INVALID_NAME, message), refusal.status))
+        return web.Response(body=body, status=refusal.status, headers=headers)
+
+    async def _handle(self, route: Route, error_form: ErrorForm, request: web.Request) -> web.StreamResponse:
+        visit, sender = self._door.open_visit(request.path, request.headers), Sender(self._door, request)
+        visit.model, visit.version = request.match_info.get("model", ""), request.match_info.get("version", "")
+        responder = Responder(self._door, route, error_form, request.match_info, visit, sender)
+        try:
+            answer = responder.respond([]) if route.right is Right.NONE else await self._admit(responder, request)
+            return await (sender.end() if answer is None else sender.send(answer))
+        except ConnectionError:
+            raise asyncio.CancelledError from None  # As when aiohttp is the first to see that the client has left.
+        finally:
+            visit.leave()
+            visit.release()
+            self._connections.end_request(request.transport)
+
+    async def _admit(self, responder: Responder, request: web.Request) -> Answer | None:
+        route, visit, body = responder.route, responder.visit, []
+        try:
+            self._door.host_names.require(request.headers.get("Host"))
+            self._door.admit(visit, route.right, takes_place=route.takes_place)
+            if route.takes_place:
+                self._connections.begin_request(request.transport)
+                body = await BodyReader(self._door, request, visit).read()
+            hand_over = self._door.threads.claim() if route.takes_place else self._scrapes.submit
+        except Exception as error:
+            return responder.refuse(error)
+        outcome: asyncio.Future[Answer | None] = self._loop.create_future()
+
+        def settle(answer: Answer | None) -> None:
+            visit.release()
+            if not outcome.cancelled():
+                outcome.set_result(answer)
+
+        def work() -> None:
+            try:
+                answer = responder.respond(body)
+            except Exception:  # Not even the error could be put into words.
+                answer = Answer([], 500)
+                raise
+            finally:
+                self._loop.call_soon_threadsafe(settle, answer)
+
+        visit.retain()  # If the client leaves, its place stays taken until its thread is free.
+        hand_over(work)
+        return await outcome
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each request that is not HTTP, and has told the client already."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))

@@ -1,0 +1,126 @@
+"""The calls of the Open Inference Protocol, whichever way they arrive.
+
+Apart from inference, each returns the fields of its response as a dict, which serves for JSON and protobuf alike.
+"""
+
+import dataclasses
+import re
+from importlib.metadata import version as package_version
+from typing import Any
+
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph.loader import load
+from foxfire.host.manager import HostManager
+from foxfire_server.door.entrance import Door
+from foxfire_server.door.visit import Visit
+from foxfire_server.open_inference.inference import Inference
+from foxfire_server.open_inference.tensors import Parameters, Request
+from foxfire_server.repository import layout
+from foxfire_server.repository.config import Config
+from foxfire_server.repository.manager import Repository
+from foxfire_server.repository.model import ServedModel
+
+_EXTENSIONS = (
+    *("classification", "model_repository", "model_repository(unload_dependents)", "schedule_policy"),
+    *("model_configuration", "binary_tensor_data", "parameters", "statistics"),
+)
+_UPLOAD = re.compile(rf"file:({layout.VERSION.pattern})/{re.escape(layout.MODEL_FILE)}")
+_QUICK_NS = 1_000_000
+
+
+class OpenInferenceCalls:
+    def __init__(self, door: Door, host: HostManager, repository: Repository) -> None:
+        self.door, self.repository, self._host = door, repository, host
+
+    def start(self, request: Request, visit: Visit, *, wait: bool) -> Inference:
+        """Start an inference. With `wait`, or if the model is quick, it is computed before this returns."""
+        self.door.refuse_if_stopping()
+        model = self.repository.acquire(request.model, request.version)
+        try:
+            visit.count_in(model.statistics, model.version)
+            inference = Inference(model, request, self.door.regions, visit)
+            try:
+                if wait or (0 < model.statistics.last_compute_ns < _QUICK_NS and not model.queueing.max_delay):
+                    model.network.execute(inference.run)
+                else:
+                    model.network.start(inference.run)
+            except FoxfireError:
+                if inference.run.error is None:  # Otherwise `outputs` reports it.
+                    raise
+            return inference
+        finally:
+            self.repository.release(model)
+
+    def server_metadata(self) -> dict[str, Any]:
+        extensions = [*_EXTENSIONS, *["system_shared_memory"] * self.door.regions.enabled]
+        return {"name": "foxfire", "version": package_version("foxfire"), "extensions": extensions}
+
+    def model_ready(self, name: str, version: str) -> bool:
+        return any(version in ("", model.version) for model in self.repository.serving(name))
+
+    def model_metadata(self, name: str, version: str) -> dict[str, Any]:
+        signature = self.repository.find(name, version).signature
+        inputs, outputs = (
+            [
+                {
+                    "name": each.name,
+                    "datatype": each.datatype,
+                    "shape": [-1] if each.shape is None else list(each.shape),
+                }
+                for each in side.values()
+                if each.datatype is not None
+            ]
+            for side in (signature.inputs, signature.outputs)
+        )
+        versions = [model.version for model in self.repository.serving(name) if version in ("", model.version)]
+        return {
+            "name": name,
+            "versions": versions,
+            "platform": "onnxruntime_onnx",
+            "inputs": inputs,
+            "outputs": outputs,
+        }
+
+    def model_config(self, name: str, version: str) -> Config:
+        return self.repository.find(name, version).config
+
+    def statistics(self, name: str, version: str) -> dict[str, Any]:
+        if name:
+            self.repository.find(name, version)
+        models = [model for model in self.repository.serving(name or None) if version in ("", model.version)]
+        return {"model_stats": [_model_statistics(model) for model in models]}
+
+    def index(self, only_ready: bool) -> list[dict[str, str]]:
+        return [entry for entry in self.repository.index() if entry["state"] == "READY" or not only_ready]
+
+    def load(self, name: str, parameters: Parameters) -> None:
+        config, files = parameters.get("config"), {}
+        if not isinstance(config, str | None):
+            raise FoxfireError(Status.INVALID_VALUE, "parameter 'config' must be a string that holds JSON")
+        for key, contents in parameters.items():
+            if not key.startswith("file:"):
+                continue
+            if not self.door.settings.allow_uploads:
+                raise FoxfireError(Status.PERMISSION_DENIED, "uploads are off; start the server with --allow-uploads")
+            if not (match := _UPLOAD.fullmatch(key)) or not isinstance(contents, bytes):
+                message = f"an upload is bytes under the name 'file:VERSION/{layout.MODEL_FILE}', got {key!r}"
+                raise FoxfireError(Status.INVALID_NAME, message)
+            files[int(match[1])] = contents
+        self.repository.load(name, config, files)
+
+    def region_status(self, name: str) -> list[dict[str, Any]]:
+        fields = ("name", "key", "offset", "byte_size")
+        return [{field: getattr(region, field) for field in fields} for region in self.door.regions.status(name)]
+
+    def check(self, model: bytes) -> dict[str, Any]:
+        """The compatibility report, with statuses by name."""
+        report = self._host.check(load(model, weights=False))
+        return dataclasses.asdict(
+            report,
+            dict_factory=lambda items: {key: each.name if isinstance(each, Status) else each for key, each in items},
+        )
+
+
+def _model_statistics(model: ServedModel) -> dict[str, Any]:
+    memory = [{"type": "CPU", "id": 0, "byte_size": model.network.report.memory_bytes}]
+    return {"name": model.name, "version": model.version, **model.statistics.describe(), "memory_usage": memory}
