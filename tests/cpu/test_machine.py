@@ -11,11 +11,11 @@ import scipy.special
 
 import foxfire
 from foxfire import Status
-from foxfire.backends.cpu.lowering.driver import lower
-from foxfire.backends.cpu.machine import cache, compiler, scheduler
+from foxfire.backends.cpu import CpuBackend
+from foxfire.backends.cpu.machine import cache, jit, walk
 from foxfire.backends.cpu.machine.calls import Routine
 from foxfire.backends.cpu.machine.target import Target
-from foxfire.backends.cpu.program.items import Step
+from foxfire.compiler.ir.steps import Step
 from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from tests.support.cpu import Compiled, codes, normal
@@ -68,15 +68,15 @@ OTHER_TARGETS = [
 @pytest.mark.slow
 @pytest.mark.parametrize("other", OTHER_TARGETS, ids=lambda each: each.cpu)
 def test_kernels_compile_for_other_processors(other):
-    kernels = [item.kernel for item in lower(load(network()), other, 2).items if isinstance(item, Step)]
+    kernels = [item.call.kernel for item in CpuBackend(other, 2).lower(load(network())).items if isinstance(item, Step)]
     routines = {each for kernel in kernels for each in kernel.arguments if isinstance(each, Routine)}
-    for function in (*kernels, *routines, *scheduler.ROUTINES.values()):
-        assert b"symbol" in compiler.compile_object(function.source(other, "symbol"), other)
+    for function in (*kernels, *routines, *walk.ROUTINES.values()):
+        assert b"symbol" in jit.compile_object(function.source(other, "symbol"), other)
 
 
 def test_new_shapes_call_no_compiler(monkeypatch):
     compiled = Compiled(network())
-    monkeypatch.setattr(compiler, "llvm", None)
+    monkeypatch.setattr(jit, "llvm", None)
     for batch, size in [(1, 3), (3, 9), (1, 20)]:
         (got, _), (expected, _) = compiled.run(feed(batch, size)), compiled.expected(feed(batch, size))
         np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())
@@ -147,8 +147,8 @@ class TestCache:
         self.check()  # The pool's own code is compiled once for the process.
         self.folder, self.compiled = tmp_path / f"objects-{os.getuid()}", []
         monkeypatch.setenv("FOXFIRE_CACHE_DIR", str(tmp_path))
-        original = compiler.compile_object
-        monkeypatch.setattr(compiler, "compile_object", lambda *given: self.compiled.append(1) or original(*given))
+        original = jit.compile_object
+        monkeypatch.setattr(jit, "compile_object", lambda *given: self.compiled.append(1) or original(*given))
 
     @staticmethod
     def check():

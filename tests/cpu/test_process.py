@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import foxfire
-from foxfire.backends.cpu.machine import compiler
-from foxfire.backends.interpreter.blas import blas_threads
+from foxfire.backends.cpu.machine import jit
+from foxfire.compiler.run.blas import blas_threads
 from tests.support.graphs import parse_model
 
 # Each spends seconds in one step at the size 8000.
@@ -62,7 +62,7 @@ def test_a_child_forked_while_another_thread_compiles_can_load():
     is_inside = threading.Event()
 
     def compile_slowly():
-        with blas_threads(1), compiler.LLVM_LOCK:
+        with blas_threads(1), jit.LLVM_LOCK:
             is_inside.set()
             time.sleep(0.1)
 
@@ -80,7 +80,7 @@ def test_a_run_needs_no_thread_but_its_callers(monkeypatch):
     start = threading.Thread.start
 
     def start_unless_it_computes(thread):
-        if thread.name in ("foxfire-compute", "foxfire-walk"):
+        if thread.name in ("foxfire-compute", "foxfire-launch"):
             raise RuntimeError("can't start new thread")
         start(thread)
 

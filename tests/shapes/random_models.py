@@ -3,7 +3,7 @@
 import numpy as np
 
 from foxfire import FoxfireError
-from foxfire.backends.interpreter.executable import InterpretedFunction
+from foxfire.compiler.executable import InterpretedFunction
 from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from tests.support.graphs import parse_model

@@ -12,7 +12,7 @@ from foxfire.backends import create_backend
 from foxfire.backends.cpu import CpuBackend
 from foxfire.backends.cpu.machine import memory
 from foxfire.backends.cpu.machine.target import Target, host_target
-from foxfire.backends.cpu.program import arena, resources
+from foxfire.compiler.run import arena, resources, stretch
 from foxfire.context import RunContext
 from foxfire.graph.loader import load
 from foxfire.passes import optimize
@@ -46,9 +46,11 @@ def guard_memory(patch):
     """No buffer shares its pages: neither weights, results nor scratch memory."""
     patch.setattr(memory, "own_bytes", guarded_bytes)
     patch.setattr(memory, "lasting_bytes", guarded_bytes)
-    patch.setattr(arena, "share_places", lambda steps, buffers: [])
+    patch.setattr(stretch, "share_places", lambda steps, buffers: [])
     patch.setattr(arena.Arenas, "give_back", lambda self, used: None)
-    patch.setattr(resources, "place_constants", lambda constants: [guarded_bytes(each.size) for each in constants])
+    patch.setattr(
+        resources, "place_constants", lambda given, machine: [(machine.allocate(each.size), 0) for each in given]
+    )
 
 
 def _guarded(array):

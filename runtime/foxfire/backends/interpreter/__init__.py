@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from foxfire.backends.interpreter.executable import InterpretedFunction
-from foxfire.backends.interpreter.program import BoundNode
 from foxfire.backends.protocol import Assessment, Executable, Verdict
+from foxfire.compiler.executable import InterpretedFunction
+from foxfire.compiler.lower.emulation import emulate, refusal
+from foxfire.compiler.run.nodes import NodeCall
+from foxfire.compiler.run.runner import Program
 from foxfire.dtypes import numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, subgraphs
-from foxfire.kernels.binding import prepare
 from foxfire.passes.recomposing import recompose
 from foxfire.report import Support
 from foxfire.values import HOST_MEMORY
@@ -22,16 +23,16 @@ _NATIVE = Verdict(Support.NATIVE)
 
 def verdict(node: ir.Node, function: Function) -> Verdict:
     """Whether there are kernels for a node and for all that its subgraphs hold."""
-    try:
-        prepare(node, function.opset(node), {})
-    except FoxfireError as error:
-        return Verdict(Support.UNSUPPORTED, error.message, error.status)
-    for name, graph in subgraphs(node).items():
-        for inner in graph:
-            if (found := verdict(inner, function)).support is Support.UNSUPPORTED:
-                reason = f"in {name}, node {inner.name!r} ({inner.op_type}): {found.reason}"
-                return Verdict(Support.UNSUPPORTED, reason, found.status)
-    return _NATIVE
+    error = refusal(node, function)
+    return _NATIVE if error is None else Verdict(Support.UNSUPPORTED, error.message, error.status)
+
+
+class BoundNode(NodeCall):
+    """A node that is ready to run alone, on the values of `reads(node)`, with its subgraphs interpreted."""
+
+    def __init__(self, node: ir.Node, function: Function) -> None:
+        bodies = {graph: Program(emulate(graph), function, None).run for graph in subgraphs(node).values()}
+        super().__init__(node, function, bodies)
 
 
 class Interpreter:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from foxfire.backends.cpu.codegen.operations import TYPES
 from foxfire.backends.cpu.machine.builder import Builder, Val, Variable
-from foxfire.backends.cpu.machine.faults import Fault
+from foxfire.compiler.ir.faults import Fault
 
 EDGE_BYTES = 8
 _LINE = 64

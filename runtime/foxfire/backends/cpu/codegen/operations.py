@@ -1,13 +1,12 @@
 """The element types and primitive operations of formulas."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 from foxfire.backends.cpu.codegen import vector_math
 from foxfire.backends.cpu.machine.builder import BITS, Builder, Val
-from foxfire.backends.cpu.machine.faults import Fault
+from foxfire.compiler.ir.faults import Fault
 
 
 class ElementType(NamedTuple):
@@ -97,19 +96,3 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "sin", "cos", "pow")},
     **{name: _approximated(name) for name in ("exp", "exp_nonpositive", "log", "erf", "tanh")},
 }
-
-# A reduction along a row: its operation, and the sign of the infinity that it starts from (zero for a sum).
-REDUCTIONS = {
-    "row_sum": ("add", 0),
-    "row_max": ("max", -1),
-    "row_min": ("min", 1),
-    "row_max_ignoring_nan": ("at_least", -1),
-}
-
-
-def identity_of(reduction: str, dtype: str) -> float:
-    sign, kind = REDUCTIONS[reduction][1], TYPES[dtype]
-    if sign == 0 or dtype.startswith("float"):
-        return sign and sign * math.inf
-    bits = BITS[kind.stored] - kind.signed
-    return (1 << bits) - 1 if sign > 0 else -(kind.signed << bits)

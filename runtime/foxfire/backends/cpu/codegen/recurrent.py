@@ -7,7 +7,7 @@ from foxfire.backends.cpu.codegen.product import Factor
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.codegen.vector_math import exp, tanh
 from foxfire.backends.cpu.machine.builder import Builder, Val
-from foxfire.backends.cpu.machine.faults import Fault
+from foxfire.compiler.ir.faults import Fault
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

@@ -7,43 +7,16 @@ access leaves its buffer and a result does not depend on its column.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from foxfire.backends.cpu.codegen.operations import OPERATIONS, REDUCTIONS, TYPES, identity_of
+from foxfire.backends.cpu.codegen.operations import OPERATIONS, TYPES
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
-from foxfire.backends.cpu.machine.faults import Fault
+from foxfire.compiler.ir.faults import Fault
+from foxfire.compiler.ir.formulas import REDUCTIONS, Formula, Instruction, identity_of
 
 # Long sums are added in blocks of this many elements, which keeps their rounding error small.
 _SUM_BLOCK = 1024
 KEPT_ELEMENT_BYTES = 8
-
-
-class Instruction(NamedTuple):
-    """Besides OPERATIONS and REDUCTIONS there are cast and four leaves.
-
-    constant: `detail`. source: the row that the kernel computed. position: the operand numbered `detail`, taken as
-    a number. load: what that operand holds, further along its `lookups` by the indices in `inputs`.
-    """
-
-    op: str
-    dtype: str
-    inputs: tuple[int, ...]
-    detail: Any
-
-
-@dataclass(frozen=True)
-class Formula:
-    """Instructions in order of use; the last is the result."""
-
-    instructions: tuple[Instruction, ...]
-
-    def kept_rows(self) -> list[int]:
-        """What a reduction computes and a later pass needs again: it is stored, not computed twice."""
-        code = self.instructions
-        reduced = {each.inputs[0] for each in code if each.op in REDUCTIONS}
-        reused = {index for each in code if each.op not in REDUCTIONS for index in each.inputs}
-        return sorted(index for index in reduced & reused if code[index].inputs)
 
 
 class Operand(NamedTuple):

@@ -1,1 +1,1 @@
-"""From a Function to steps and emulated nodes, without calling LLVM."""
+"""This backend's Emitter, and its lowerings of the operators that need more than formulas."""

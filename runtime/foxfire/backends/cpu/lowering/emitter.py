@@ -1,19 +1,18 @@
-"""Appends steps to a lowered graph, and knows how to compute a formula or a reduction on its own."""
+"""Makes steps of kernel calls, and cuts formulas and reductions into sweeps along rows."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from foxfire.backends.cpu.codegen.operations import REDUCTIONS, identity_of
-from foxfire.backends.cpu.codegen.sweep import KEPT_ELEMENT_BYTES, Tiling, elementwise, reduce_down
-from foxfire.backends.cpu.lowering.constants import constant_view, is_constant, reader
-from foxfire.backends.cpu.lowering.terms import Term, apply, constant, load, make_sweep, source
-from foxfire.backends.cpu.lowering.views import Shape, View, collapse
-from foxfire.backends.cpu.machine.calls import Kernel
+from foxfire.backends.cpu.codegen.sweep import KEPT_ELEMENT_BYTES, Operand, Sweep, Tiling, elementwise, reduce_down
+from foxfire.backends.cpu.machine.calls import ChunkedCall, Fixed, KernelCall
 from foxfire.backends.cpu.machine.memory import ALIGNMENT
 from foxfire.backends.cpu.machine.target import Target
-from foxfire.backends.cpu.program.items import Item, Label, Step, typical
+from foxfire.compiler.ir.buffers import Address, typical
+from foxfire.compiler.ir.formulas import REDUCTIONS, identity_of
+from foxfire.compiler.ir.terms import Term, apply, constant, formula_of, load, source
+from foxfire.compiler.ir.views import Shape, View, collapse
+from foxfire.compiler.lower.emitter import Emitter, main_order, with_innermost
 from foxfire.graph.symbolic import Dim, ceil_div, if_zero, maximum, product
 
 # A few microseconds of work: well above the cost of claiming a chunk.
@@ -38,19 +37,25 @@ def chunk_count(tiling: Tiling) -> Dim:
     return ceil_div(tiling.rows, tiling.block_rows) * maximum(1, ceil_div(tiling.width, tiling.block_width))
 
 
-def with_innermost(order: Sequence[int], axis: int) -> list[int]:
-    return [*(each for each in order if each != axis), axis]
-
-
-def main_order(term: Term, shape: Shape) -> list[int]:
-    """The order of axes in the first full-sized tensor that a formula reads."""
-    views = (part.detail.pad_rank(before=len(shape) - part.detail.rank) for part in term.parts() if part.op == "load")
-    for view in views:
-        if view.lookups and view.rank > 2 and view.shape[1] != 1 and view.is_contiguous(1):
-            return [0, *range(2, view.rank), 1]  # An image keeps its channels last when its pixels are looked up.
-        if typical(product(view.shape)) == typical(product(shape)) and not view.is_broadcast:
-            return view.order()
-    return list(range(len(shape)))
+def make_sweep(term: Term, shape: Sequence[Dim], out: View | None, lanes: int) -> Sweep:
+    """A sweep along the last axis of `shape`, to which every view is broadcast."""
+    formula, operands = formula_of(term)
+    operands += [] if out is None else [("load", out)]
+    views = [view.broadcast_to(shape) for _, view in operands]
+    dims, strides = collapse(shape[:-1], [view.strides[:-1] for view in views])
+    built = []
+    for (op, _), view, outer in zip(operands, views, strides, strict=True):
+        step = view.strides[-1]
+        built.append(
+            Operand(
+                view.address if op == "load" else view.offset,
+                tuple(Fixed(0) if stride == 0 else stride for stride in outer),
+                Fixed(step) if step in (0, view.itemsize) else step,
+                view.lookups,
+            )
+        )
+    result = None if out is None else built.pop()
+    return Sweep(formula, tuple(dims), tuple(built), result, shape[-1] % lanes == 0)
 
 
 def _merged(term: Term, views: list[View], shape: Shape, parts: Sequence[Sequence[int]]) -> tuple[Term, list[View]]:
@@ -72,37 +77,21 @@ def _is_one_run(term: Term, shape: Shape, axes: Sequence[int]) -> bool:
     return len(collapse([shape[axis] for axis in axes], strides)[0]) == 1
 
 
-class Emitter:
-    """`owner` and `label` are given to each new step.
+class CpuEmitter(Emitter):
+    def __init__(self, target: Target, threads: int, may_read_weights: bool) -> None:
+        super().__init__(may_read_weights)
+        self.target, self.threads = target, threads
 
-    With `may_read_weights`, a rule may choose by their values among kernels that take no more memory.
-    """
-
-    def __init__(self, items: list[Item], target: Target, threads: int, may_read_weights: bool) -> None:
-        self.items, self.target, self.threads, self.may_read_weights = items, target, threads, may_read_weights
-        self.owner: int | None = None
-        self.label = Label(())
-        self._conversions: dict[tuple[View, str, tuple[int, ...]], View] = {}
+    def supports(self, dtype: str) -> bool:
+        return super().supports(dtype) and (dtype != "float16" or self.target.converts_float16)
 
     def step(self, kernel: Callable[..., None], out: View, chunks: Dim, scratch: Dim, /, **parameters: Any) -> None:
-        chunks = if_zero(product(out.shape), 0, chunks)
-        self.items.append(Step(self.owner, self.label, Kernel(kernel, parameters), chunks, scratch, (out.buffer,)))
-
-    def also_writes(self, view: View) -> None:
-        """Give the last step a second result."""
-        step = self.items[-1]
-        assert isinstance(step, Step)
-        step.writes += (view.buffer,)
-
-    @contextmanager
-    def shared(self) -> Iterator[None]:
-        """For steps whose results any node may use."""
-        owner, self.owner = self.owner, None
-        yield
-        self.owner = owner
+        """`scratch` is the bytes that each thread needs."""
+        call = KernelCall(kernel, parameters)
+        buffers = [each.buffer for each in call.arguments if isinstance(each, Address)]
+        self.add_step(ChunkedCall(call, if_zero(product(out.shape), 0, chunks), scratch), buffers, out)
 
     def store(self, term: Term, out: View) -> View:
-        """Compute a formula that does not reduce."""
         term, (flat,) = _merged(term, [out], out.shape, [out.order()])
         long_axes = [axis for axis, dim in enumerate(flat.shape) if typical(dim) >= _SHORT_ROW]
         if long_axes and long_axes[-1] != flat.rank - 1:
@@ -113,7 +102,6 @@ class Emitter:
         return out
 
     def store_rows(self, term: Term, shape: Shape, out: View) -> View:
-        """Compute a formula that reduces along the last axis of `shape`."""
         order = with_innermost(out.order(), out.rank - 1)
         term = term.rearrange(lambda view: view.broadcast_to(shape).permute(order))
         self._sweep(term, tuple(shape[axis] for axis in order), out.permute(order), maximum(shape[-1], 1))
@@ -127,32 +115,7 @@ class Emitter:
         scratch = width * (len(sweep.formula.kept_rows()) * KEPT_ELEMENT_BYTES)
         self.step(elementwise, out, chunk_count(tiling), scratch, sweep=sweep, tiling=tiling)
 
-    def compute(self, term: Term, shape: Shape, order: Sequence[int] | None = None) -> View:
-        return self.store(term, View.fresh(term.dtype, shape, main_order(term, shape) if order is None else order))
-
-    def copy(self, view: View, order: Sequence[int], dtype: str | None = None) -> View:
-        key = view, dtype or view.dtype, tuple(order)
-        if key in self._conversions:
-            return self._conversions[key]
-        if is_constant(view) and not view.is_broadcast:
-            self._conversions[key] = constant_view(key[1], view.shape, reader(view.permute(order)), order)
-        else:
-            with self.shared():
-                self._conversions[key] = self.compute(load(view).cast(key[1]), view.shape, order)
-        return self._conversions[key]
-
-    def along(self, view: View, axis: int, dtype: str) -> View:
-        """The same numbers as `dtype`, with those along `axis` side by side."""
-        axis %= view.rank
-        if view.dtype == dtype and view.is_contiguous(axis):
-            return view
-        return self.copy(view, with_innermost(view.order(), axis), dtype)
-
-    def reshape(self, view: View, shape: Shape) -> View:
-        return view.reshape(shape) or View.over(self.copy(view, range(view.rank)).buffer, view.dtype, shape)
-
     def reduce(self, op: str, term: Term, shape: Shape, axes: Sequence[int]) -> View:
-        """One of REDUCTIONS over any axes, which are kept with size 1."""
         order = main_order(term, shape)
         out = View.fresh(term.dtype, [1 if axis in axes else dim for axis, dim in enumerate(shape)], order)
         moving = [axis for axis in order if shape[axis] != 1]

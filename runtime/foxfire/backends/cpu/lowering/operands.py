@@ -12,16 +12,17 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.backends.cpu.lowering.constants import constant_view, filled, reader
-from foxfire.backends.cpu.lowering.site import SINGLE, Site, require
-from foxfire.backends.cpu.lowering.terms import Term, apply, constant, load, source
-from foxfire.backends.cpu.lowering.views import Shape, View
+from foxfire.backends.cpu.lowering.site import CpuSite
 from foxfire.backends.cpu.lowering.weights import Matrices, in_words
+from foxfire.compiler.ir.constants import constant_view, filled, reader
+from foxfire.compiler.ir.terms import Term, constant, load, source
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.rules.quantization import BYTES, saturated
+from foxfire.compiler.lower.site import SINGLE, require
 from foxfire.dtypes import Array
 from foxfire.graph.shapes import axes_of
 from foxfire.graph.symbolic import Dim, ceil_div, product
 
-BYTES = ("int8", "uint8")
 # With more products than this, a sum could leave int32.
 _MAX_EXACT_DEPTH = 2**31 // 255**2
 # Two weights of this size in all, each times 255, still sum to an int16.
@@ -38,24 +39,18 @@ class Quantized(NamedTuple):
     block: int = 0
 
 
-def saturated(x: Term, zero: Term, dtype: str) -> Term:
-    """Rounds, adds the zero point and clamps. NaN becomes the lowest code."""
-    bounds, shifted = np.iinfo(dtype), apply("round", x) + zero.cast(x.dtype)
-    return apply("at_most", apply("at_least", constant(bounds.min, x.dtype), shifted), bounds.max).cast(dtype)
-
-
-def scalar(site: Site, value: ir.Value | None) -> Term:
+def scalar(site: CpuSite, value: ir.Value | None) -> Term:
     """Read when it runs, so that layers with other scales share a kernel."""
     return constant(0, "int32") if value is None else load(site.values.view(value).permute(()))
 
 
-def _producer(site: Site, index: int, op_type: str) -> ir.Node | None:
+def _producer(site: CpuSite, index: int, op_type: str) -> ir.Node | None:
     node = site.input(index).producer()
     is_local = node is not None and node.graph is site.node.graph and site.shapes.has_rule(node)
     return node if node and is_local and (node.domain, node.op_type) == ("", op_type) else None
 
 
-def _behind_dequantize(site: Site, index: int) -> Quantized | None:
+def _behind_dequantize(site: CpuSite, index: int) -> Quantized | None:
     node = _producer(site, index, "DequantizeLinear")
     if node is None or site.shapes.guards(node):
         return None
@@ -75,7 +70,7 @@ def _is_stored(*values: ir.Value | None) -> bool:
 class Operands:
     """`column_axis` is the weights' axis of outputs, and `trailing` counts the output's axes after the columns'."""
 
-    site: Site
+    site: CpuSite
     column_axis: int
     trailing: int = 0
     left: Quantized | None = None
@@ -137,10 +132,6 @@ class Operands:
         ):
             self.left = left
             site.read_instead(0, *left[:3])
-
-    @property
-    def weights_shape(self) -> Shape:
-        return self.site.values.shape(self.right.codes) if self.right else self.site.shape(1)
 
     def input(self) -> View:
         return self.site.view_of(self.left.codes) if self.left else self.site.view(0)

@@ -6,10 +6,10 @@ from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK, Factor, depth_blo
 from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
 from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routines
-from foxfire.backends.cpu.lowering.constants import is_constant
-from foxfire.backends.cpu.lowering.emitter import Emitter, Scratch, chunk_count
-from foxfire.backends.cpu.lowering.views import Shape, View, collapse
+from foxfire.backends.cpu.lowering.emitter import CpuEmitter, Scratch, chunk_count
 from foxfire.backends.cpu.lowering.weights import Matrices, pack
+from foxfire.compiler.ir.constants import is_constant
+from foxfire.compiler.ir.views import Shape, View, collapse
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum, product
 
 # Rows that meet each slice of weights while it is in the first cache.
@@ -51,13 +51,18 @@ def matrix_rows(view: View, batch_rank: int) -> MatrixRows:
 
 
 def _factor(
-    emitter: Emitter, scratch: Scratch, panels: PackedPanels | StridedPanels, depth: Dim, columns: Dim, packing: int = 1
+    emitter: CpuEmitter,
+    scratch: Scratch,
+    panels: PackedPanels | StridedPanels,
+    depth: Dim,
+    columns: Dim,
+    packing: int = 1,
 ) -> Factor:
     work = scratch.take(depth_block(emitter.target) * emitter.target.panel_width * WORD)
     return Factor(panels, tile_routines(emitter.target, packing, columns), depth, work)
 
 
-def strided_factor(emitter: Emitter, scratch: Scratch, view: View, batch: Shape, depth: Dim) -> Factor:
+def strided_factor(emitter: CpuEmitter, scratch: Scratch, view: View, batch: Shape, depth: Dim) -> Factor:
     """Of a view that is [*batch, depth, column], where `depth` is that of one tap."""
     view = (view if view.dtype == "float32" else emitter.copy(view, view.order(), "float32")).broadcast_to(
         (*batch, *view.shape[-2:])
@@ -66,13 +71,13 @@ def strided_factor(emitter: Emitter, scratch: Scratch, view: View, batch: Shape,
     return _factor(emitter, scratch, panels, depth, view.shape[-1])
 
 
-def packed_factor(emitter: Emitter, scratch: Scratch, right: Matrices, batch_rank: int, depth: Dim) -> Factor:
+def packed_factor(emitter: CpuEmitter, scratch: Scratch, right: Matrices, batch_rank: int, depth: Dim) -> Factor:
     panels = pack(right, emitter.target.panel_width, (1,) * batch_rank)
     return _factor(emitter, scratch, panels, depth, right.codes.shape[-1], right.packing)
 
 
 def emit_product(
-    emitter: Emitter,
+    emitter: CpuEmitter,
     rows: MatrixRows | WindowRows,
     row_count: Dim,
     depth: Dim,

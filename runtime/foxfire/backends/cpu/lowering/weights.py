@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from foxfire.backends.cpu.codegen.panels import PackedPanels
-from foxfire.backends.cpu.lowering.constants import constant_view, reader
-from foxfire.backends.cpu.lowering.views import Shape, View
-from foxfire.backends.cpu.machine.calls import Address
+from foxfire.compiler.ir.buffers import Address
+from foxfire.compiler.ir.constants import constant_view, reader
+from foxfire.compiler.ir.views import Shape, View
 from foxfire.dtypes import Array
 
 

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 
+from foxfire.backends.cpu.codegen.channelwise import channelwise, wide_pool
 from foxfire.backends.cpu.codegen.rows import WindowAxis, WindowRows
 from foxfire.backends.cpu.codegen.sweep import Tiling
 from foxfire.backends.cpu.codegen.tile import WORD
-from foxfire.backends.cpu.codegen.window import channelwise, wide_pool
-from foxfire.backends.cpu.lowering.constants import filled
 from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
-from foxfire.backends.cpu.lowering.site import Finish, Site, require
-from foxfire.backends.cpu.lowering.terms import Term
-from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.lowering.site import CpuSite
 from foxfire.backends.cpu.machine.calls import Fixed
+from foxfire.compiler.ir.constants import filled
+from foxfire.compiler.ir.terms import Term
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.site import Finish, require
 from foxfire.graph.shapes import Window, window
 from foxfire.graph.symbolic import Dim, maximum, minimum, product
 
@@ -29,7 +30,7 @@ def channels_last(view: View) -> View:
     return view.permute(last_order(view.rank))
 
 
-def fixed_window(site: Site, most_taps: float = _MAX_TAPS) -> Window:
+def fixed_window(site: CpuSite, most_taps: float = _MAX_TAPS) -> Window:
     found = window(site.node, site.shapes)
     site.pin(site.shape()[1])  # Some exporters leave even the channels of an image free.
     sizes = (*found.kernel, site.shape()[1], site.out_shape[1])
@@ -57,7 +58,7 @@ def window_rows(image: View, axes: Sequence[WindowAxis], filler: View | None = N
 
 
 def emit_channelwise(
-    site: Site, rows: WindowRows, combine: str, weights: View | None, result: Term, finish: Finish
+    site: CpuSite, rows: WindowRows, combine: str, weights: View | None, result: Term, finish: Finish
 ) -> None:
     term, out = finish(result, last_order(len(site.out_shape)))
     channels, scratch = out.shape[1], Scratch()
@@ -80,7 +81,7 @@ def emit_channelwise(
 
 
 def emit_wide_pool(
-    site: Site, image: View, found: Window, combine: str, start: float, result: Term, finish: Finish
+    site: CpuSite, image: View, found: Window, combine: str, start: float, result: Term, finish: Finish
 ) -> None:
     term, out = finish(result, last_order(len(site.out_shape)))
     channels = out.shape[1]

@@ -10,15 +10,15 @@ from foxfire.backends.cpu.codegen.sweep import Tiling
 from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routines
 from foxfire.backends.cpu.codegen.winograd import Filtering, Scheme
 from foxfire.backends.cpu.lowering import products
-from foxfire.backends.cpu.lowering.constants import constant_view, reader
 from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
-from foxfire.backends.cpu.lowering.site import Site
-from foxfire.backends.cpu.lowering.terms import Term
-from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.lowering.site import CpuSite
 from foxfire.backends.cpu.lowering.weights import Matrices, as_panels
 from foxfire.backends.cpu.lowering.windows import channels_last, window_axes, window_rows
 from foxfire.backends.cpu.machine.calls import Fixed
 from foxfire.backends.cpu.machine.memory import ALIGNMENT
+from foxfire.compiler.ir.constants import constant_view, reader
+from foxfire.compiler.ir.terms import Term
+from foxfire.compiler.ir.views import View
 from foxfire.dtypes import Array
 from foxfire.graph.shapes import Window
 from foxfire.graph.symbolic import ceil_div, maximum, minimum, product
@@ -38,7 +38,7 @@ _FINEST_STEP = 2.0**-20
 _SAMPLE = 64
 
 
-def choose(site: Site, found: Window) -> Scheme | None:
+def choose(site: CpuSite, found: Window) -> Scheme | None:
     """The choice never depends on the batch, so neither does a row's result."""
     channels, filters, pixels = site.shape()[1], site.out_shape[1], product(site.out_shape[2:])
     assert isinstance(channels, int) and isinstance(filters, int)
@@ -89,7 +89,7 @@ def _filters(weights: View, scheme: Scheme, width: int, panel_width: int) -> Vie
     return constant_view("float32", (ceil_div(filters, width), points, channels, width), make)
 
 
-def emit_winograd(site: Site, found: Window, scheme: Scheme, weights: Matrices, term: Term, out: View) -> None:
+def emit_winograd(site: CpuSite, found: Window, scheme: Scheme, weights: Matrices, term: Term, out: View) -> None:
     emitter, image = site.emitter, site.emitter.along(channels_last(site.view()), -1, "float32")
     channels, filters, outputs = image.shape[-1], out.shape[1], tuple(axis.outputs for axis in scheme)
     width = min(COLUMN_BLOCK, ceil_div(filters, emitter.target.panel_width) * emitter.target.panel_width)  # type: ignore[type-var]

@@ -1,1 +1,1 @@
-"""From Python functions to running machine code: the builder, LLVM, the cache and the threads."""
+"""From Python functions to running machine code: the builder, LLVM, the cache, the threads and the Machine."""

@@ -9,10 +9,11 @@ differ only in sizes and addresses share one kernel.
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.machine.builder import Builder, Val
 from foxfire.backends.cpu.machine.target import Target
+from foxfire.compiler.ir.buffers import Address
 from foxfire.graph.symbolic import Dim, Expr
 
 # The step's words, the run's buffer addresses, the chunk number, and this thread's scratch memory.
@@ -22,14 +23,6 @@ _KERNEL_ABI = ("ptr", "ptr", "i64", "ptr")
 @dataclass(frozen=True)
 class Fixed:
     value: Any
-
-
-@dataclass(frozen=True)
-class Address:
-    """A place in a buffer, in bytes."""
-
-    buffer: Any
-    offset: Dim = 0
 
 
 class _Slot(Enum):
@@ -62,7 +55,7 @@ def _map_leaves(structure: Any, change: Callable[[Any], Any]) -> Any:
     return type(structure)(*items) if hasattr(structure, "_fields") else tuple(items)
 
 
-class Kernel:
+class KernelCall:
     """A kernel with its parameters, split into `arguments` for the step table and the rest."""
 
     def __init__(self, function: Callable[..., None], parameters: dict[str, Any]) -> None:
@@ -100,3 +93,11 @@ class Kernel:
 
         self._function(k, chunk, scratch, **{name: _map_leaves(each, read) for name, each in self._skeleton.items()})
         return k.text()
+
+
+class ChunkedCall(NamedTuple):
+    """What a step does: the kernel is called once for each chunk, with `scratch` bytes that are its thread's own."""
+
+    kernel: KernelCall
+    chunks: Dim
+    scratch: Dim

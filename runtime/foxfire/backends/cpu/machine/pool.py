@@ -10,34 +10,34 @@ from collections.abc import Callable
 
 import numpy as np
 
-from foxfire.backends.cpu.machine import scheduler
-from foxfire.backends.cpu.machine.compiler import MachineCode
+from foxfire.backends.cpu.machine import walk
+from foxfire.backends.cpu.machine.jit import MachineCode
 from foxfire.backends.cpu.machine.memory import aligned_bytes
 from foxfire.backends.cpu.machine.target import host_target
 from foxfire.dtypes import Array
 
 
-class _Scheduler:
+class _Walker:
     def __init__(self) -> None:
-        self._code = MachineCode(scheduler.ROUTINES.values(), host_target())
+        self._code = MachineCode(walk.ROUTINES.values(), host_target())
         self.prepare, self.walk, self.work, self.stop = map(self._function, ("prepare", "walk", "work", "stop"))
 
     def _function(self, name: str) -> Callable[..., int]:
-        routine = scheduler.ROUTINES[name]
+        routine = walk.ROUTINES[name]
         return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * len(routine.abi))(self._code.addresses[routine])
 
 
-_scheduler = functools.cache(_Scheduler)
+_walker = functools.cache(_Walker)
 
 
-def _work(native: _Scheduler, record: Array, thread: int, cores: frozenset[int]) -> None:
+def _work(native: _Walker, record: Array, thread: int, cores: frozenset[int]) -> None:
     if cores:
         with contextlib.suppress(OSError):  # Pinning is only a hint for speed.
             os.sched_setaffinity(0, cores)
     native.work(record.ctypes.data, thread)
 
 
-def _stop(native: _Scheduler, record: Array, process: int) -> None:
+def _stop(native: _Walker, record: Array, process: int) -> None:
     if process == os.getpid():  # After a fork the workers are gone, and one may have held the mutex.
         native.stop(record.ctypes.data)
 
@@ -47,14 +47,14 @@ class Pool:
 
     def __init__(self, threads: int, cores: frozenset[int]) -> None:
         self.threads, self._cores = threads, cores
-        self._native = _scheduler()
+        self._native = _walker()
         self._start()
         _POOLS.add(self)
 
     def _start(self) -> None:
-        self._record = aligned_bytes(scheduler.RANGES + self.threads * scheduler.LINE).view(np.int64)
+        self._record = aligned_bytes(walk.RANGES + self.threads * walk.LINE).view(np.int64)
         self._record[:] = 0
-        self._record[scheduler.THREADS // 8] = self.threads
+        self._record[walk.THREADS // 8] = self.threads
         self._address = self._record.ctypes.data
         self._native.prepare(self._address)
         self._unstarted = list(range(1, self.threads))

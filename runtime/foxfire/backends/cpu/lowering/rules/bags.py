@@ -3,11 +3,13 @@
 from typing import Any
 
 from foxfire.backends.cpu.codegen.bags import Column, Lookup, Table, edges_of_lengths, edges_of_offsets, sum_bags
-from foxfire.backends.cpu.lowering.emitter import Emitter
-from foxfire.backends.cpu.lowering.site import FLOATS, SINGLE, DeclinedError, Site, Standalone, require, rule, shortcut
-from foxfire.backends.cpu.lowering.views import View
-from foxfire.backends.cpu.machine.calls import Address, Fixed
-from foxfire.backends.cpu.program.items import Label, typical
+from foxfire.backends.cpu.lowering.emitter import CpuEmitter
+from foxfire.backends.cpu.lowering.site import CpuSite, lowers, shortcut
+from foxfire.backends.cpu.machine.calls import Fixed
+from foxfire.compiler.ir.buffers import Address, typical
+from foxfire.compiler.ir.steps import Label
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.site import FLOATS, SINGLE, DeclinedError, Standalone, require
 from foxfire.graph.function import origins
 from foxfire.graph.shapes import axes_of
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, product
@@ -26,12 +28,12 @@ def _made(kind: Any, *fields: Any) -> Any:
     return kind(*fields)
 
 
-def _column(emitter: Emitter, view: View) -> Column:
+def _column(emitter: CpuEmitter, view: View) -> Column:
     flat = emitter.reshape(view, (product(view.shape),))
     return _made(Column, flat.address, flat.strides[0], flat.dtype)
 
 
-def _matrix(emitter: Emitter, view: View) -> View:
+def _matrix(emitter: CpuEmitter, view: View) -> View:
     return emitter.along(emitter.reshape(view, (view.shape[0], product(view.shape[1:]))), 1, view.dtype)
 
 
@@ -44,7 +46,7 @@ def _require_fixed_rows(columns: Dim) -> None:
     require(isinstance(columns, int) and columns > 0, "rows of a fixed length")
 
 
-def _sum(site: Site, lookup: Lookup, edges: Address | None, bags: Dim, count: Dim, columns: Dim) -> list[View]:
+def _sum(site: CpuSite, lookup: Lookup, edges: Address | None, bags: Dim, count: Dim, columns: Dim) -> list[View]:
     out = View.fresh(site.out_dtype, site.out_shape)
     bags_in_chunk = 1 + _CHUNK_ELEMENTS // (columns * (1 + count // maximum(bags, 1)))
     parameters = {"lookup": lookup, "edges": edges, "bags": bags, "bags_in_chunk": bags_in_chunk}
@@ -52,13 +54,13 @@ def _sum(site: Site, lookup: Lookup, edges: Address | None, bags: Dim, count: Di
     return [out]
 
 
-def _weights(site: Site) -> int | None:
+def _weights(site: CpuSite) -> int | None:
     """The weights, if there are any, come before the indices and the bags."""
     index = len(site.node.inputs) - 3
     return index if site.node.op_type not in _UNWEIGHTED and site.has(index) else None
 
 
-def _check_lookup(site: Site) -> Dim:
+def _check_lookup(site: CpuSite) -> Dim:
     """The number of columns."""
     last, columns = len(site.node.inputs) - 1, product(site.out_shape[1:])
     site.require_types(_INDICES, last - 1, last)
@@ -66,7 +68,7 @@ def _check_lookup(site: Site) -> Dim:
     return columns
 
 
-def _look_up(site: Site, table: Table, rounds: bool) -> list[View]:
+def _look_up(site: CpuSite, table: Table, rounds: bool) -> list[View]:
     emitter, last, weights = site.emitter, len(site.node.inputs) - 1, _weights(site)
     (count,), (bags, *entry) = site.shape(last - 1), site.out_shape
     edges = View.fresh("int64", [bags + 1])
@@ -80,8 +82,8 @@ def _look_up(site: Site, table: Table, rounds: bool) -> list[View]:
     return _sum(site, lookup, edges.address, bags, count, product(entry))
 
 
-@rule("SparseLengthsSum SparseLengthsWeightedSum EmbeddingBag", "floats; rows of a fixed length", _DOMAIN)
-def float_lookup(site: Site) -> Standalone:
+@lowers("SparseLengthsSum SparseLengthsWeightedSum EmbeddingBag", "floats; rows of a fixed length", _DOMAIN)
+def float_lookup(site: CpuSite) -> Standalone:
     site.require_types(FLOATS)
     site.require_types([site.dtype()], _weights(site) or 0)
     require(site.node.attributes.keys() <= {"has_end_offset"}, "a table that is not quantized")
@@ -89,15 +91,15 @@ def float_lookup(site: Site) -> Standalone:
     return Standalone(lambda: _look_up(site, _table(_matrix(site.emitter, site.view()), columns, dtype), rounds=False))
 
 
-def _check_coded_lookup(site: Site) -> tuple[Dim, bool]:
+def _check_coded_lookup(site: CpuSite) -> tuple[Dim, bool]:
     """The number of columns, and whether sums are rounded after every term."""
     site.require_types(["uint8"])
     require(site.out_dtype in SINGLE, "float32 or float16 weights")
     return _check_lookup(site), site.out_dtype == "float16" and bool(site.attribute("use_fp16_accumulation"))
 
 
-@rule("RowwiseQuantizedSparseLengthsWeightedSum", "rows of a fixed length", _DOMAIN)
-def rowwise_lookup(site: Site) -> Standalone:
+@lowers("RowwiseQuantizedSparseLengthsWeightedSum", "rows of a fixed length", _DOMAIN)
+def rowwise_lookup(site: CpuSite) -> Standalone:
     def emit() -> list[View]:
         coding = (_column(site.emitter, site.view(index)) for index in (1, 2))
         return _look_up(site, _table(_matrix(site.emitter, site.view()), columns, "uint8", *coding), rounds)
@@ -107,13 +109,13 @@ def rowwise_lookup(site: Site) -> Standalone:
     return Standalone(emit)
 
 
-@rule(
+@lowers(
     "FusedRowwiseQuantizedSparseLengthsSum FusedRowwiseQuantizedSparseLengthsWeightedSum",
     "rows of a fixed length",
     _DOMAIN,
 )
-@rule("EmbeddingBagByteRowwiseOffsets", "rows of a fixed length", _DOMAIN)
-def fused_lookup(site: Site) -> Standalone:
+@lowers("EmbeddingBagByteRowwiseOffsets", "rows of a fixed length", _DOMAIN)
+def fused_lookup(site: CpuSite) -> Standalone:
     def emit() -> list[View]:
         rows = _matrix(site.emitter, site.view())
         places = (rows.shape[1] - kind.trailer, rows.shape[1] - kind.real.itemsize)
@@ -129,7 +131,7 @@ def fused_lookup(site: Site) -> Standalone:
 
 
 @shortcut("ReduceSum")
-def gather_and_sum(site: Site) -> Standalone:
+def gather_and_sum(site: CpuSite) -> Standalone:
     """ReduceSum(Gather(table, indices)) over the last axes of the indices, without the gathered rows in between."""
     gather, shapes, values = site.input(0).producer(), site.shapes, site.values
     if gather is None or (gather.domain, gather.op_type) != ("", "Gather") or gather.graph is not site.node.graph:

@@ -2,13 +2,9 @@
 
 from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
 from foxfire.backends.cpu.lowering import winograd
-from foxfire.backends.cpu.lowering.constants import is_constant, reader
 from foxfire.backends.cpu.lowering.operands import Operands
 from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows
-from foxfire.backends.cpu.lowering.rules.movement import padded
-from foxfire.backends.cpu.lowering.site import Anchor, Finish, Site, rule
-from foxfire.backends.cpu.lowering.terms import load, source
-from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.lowering.weights import Matrices
 from foxfire.backends.cpu.lowering.windows import (
     channels_last,
@@ -19,6 +15,11 @@ from foxfire.backends.cpu.lowering.windows import (
     window_rows,
 )
 from foxfire.backends.cpu.machine.calls import Fixed
+from foxfire.compiler.ir.constants import is_constant, reader
+from foxfire.compiler.ir.terms import load, source
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.rules.movement import padded
+from foxfire.compiler.lower.site import Anchor, Finish
 from foxfire.graph.shapes import Window
 from foxfire.graph.symbolic import Dim, product
 
@@ -77,9 +78,9 @@ def _depthwise(operands: Operands, found: Window, bias_at: int | None, finish: F
     emit_channelwise(site, rows, "add", weights, operands.result(sums, bias_at), finish)
 
 
-@rule("Conv", "float32 and float16; constant 4- and 8-bit weights stay narrow")
-@rule("ConvInteger QLinearConv", "constant 8-bit weights")
-def conv(site: Site) -> Anchor:
+@lowers("Conv", "float32 and float16; constant 4- and 8-bit weights stay narrow")
+@lowers("ConvInteger QLinearConv", "constant 8-bit weights")
+def conv(site: CpuSite) -> Anchor:
     found, groups, rank = fixed_window(site), site.attribute("group", 1), len(site.shape())
     operands = Operands(site, column_axis=0, trailing=rank - 2)
     bias_at = {"Conv": 2, "QLinearConv": 8}.get(site.node.op_type)
@@ -106,7 +107,7 @@ def conv(site: Site) -> Anchor:
     return Anchor(emit)
 
 
-def _contributions(site: Site, operands: Operands, taps: Dim) -> View:
+def _contributions(site: CpuSite, operands: Operands, taps: Dim) -> View:
     """What each input pixel adds to the output through each tap: [batch, *spatial, tap, channel]."""
     groups, emitter, weights = site.attribute("group", 1), site.emitter, site.view(1)
     image, (channels, filters, *_) = operands.widened(_by_group(site.view(), groups)), weights.shape
@@ -122,8 +123,8 @@ def _contributions(site: Site, operands: Operands, taps: Dim) -> View:
     return emitter.along(joined, -1, "float32")
 
 
-@rule("ConvTranspose", "float32 and float16")
-def conv_transpose(site: Site) -> Anchor:
+@lowers("ConvTranspose", "float32 and float16")
+def conv_transpose(site: CpuSite) -> Anchor:
     found = fixed_window(site)
     operands = Operands(site, column_axis=1, trailing=len(found.kernel))
 

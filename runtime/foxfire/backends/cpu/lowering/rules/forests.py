@@ -5,13 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from foxfire.backends.cpu.codegen.forests import BRANCH, SCORE_BYTES, TREES_AT_ONCE, VOTE, Trees, walk_forest
-from foxfire.backends.cpu.codegen.operations import TYPES
-from foxfire.backends.cpu.lowering.emitter import Emitter
-from foxfire.backends.cpu.lowering.site import Site, Standalone, require, rule
-from foxfire.backends.cpu.lowering.terms import apply, load
-from foxfire.backends.cpu.lowering.views import View
-from foxfire.backends.cpu.machine.calls import Address
-from foxfire.backends.cpu.program.items import Constant
+from foxfire.backends.cpu.lowering.emitter import CpuEmitter
+from foxfire.backends.cpu.lowering.site import CpuSite, lowers
+from foxfire.compiler.ir.buffers import Address, Constant
+from foxfire.compiler.ir.terms import apply, load
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.site import Standalone, require
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import ceil_div, maximum, minimum
 from foxfire.kernels.binding import prepare
@@ -43,20 +42,20 @@ def _packed(forest: Forest, feature_bytes: int) -> Trees:
     return Trees._make([_stored(roots), len(roots), *map(_stored, (branches, starts, votes)), forest.aggregate])
 
 
-def _softmax(emitter: Emitter, scores: View) -> View:
+def _softmax(emitter: CpuEmitter, scores: View) -> View:
     weights = apply("exp", load(scores) - load(emitter.reduce("row_max", load(scores), scores.shape, [1])))
     return emitter.compute(weights / load(emitter.reduce("row_sum", weights, scores.shape, [1])), scores.shape)
 
 
-_TRANSFORMS: dict[str, Callable[[Emitter, View], View]] = {
+_TRANSFORMS: dict[str, Callable[[CpuEmitter, View], View]] = {
     "NONE": lambda emitter, scores: scores,
     "SOFTMAX": _softmax,
     "LOGISTIC": lambda emitter, scores: emitter.compute(1 / (1 + apply("exp", -load(scores))), scores.shape),
 }
 
 
-@rule("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", "not PROBIT or SOFTMAX_ZERO", "ai.onnx.ml")
-def tree_ensemble(site: Site) -> Standalone:
+@lowers("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", "not PROBIT or SOFTMAX_ZERO", "ai.onnx.ml")
+def tree_ensemble(site: CpuSite) -> Standalone:
     ensemble = prepare(site.node, site.opset, {})
     assert isinstance(ensemble, Ensemble)
     forest, labels, result = ensemble.forest, ensemble.labels, site.node.outputs[-1]
@@ -79,7 +78,7 @@ def tree_ensemble(site: Site) -> Standalone:
             scores,
             ceil_div(rows, rows_in_chunk),
             rows_in_chunk * forest.targets * SCORE_BYTES,
-            trees=_packed(forest, TYPES[x.dtype].size),
+            trees=_packed(forest, x.itemsize),
             x=x.address,
             row_bytes=x.strides[0],
             x_type=x.dtype,

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from foxfire.backends.cpu.lowering.constants import constant_view, filled, reader
 from foxfire.backends.cpu.lowering.operands import Operands
 from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows
-from foxfire.backends.cpu.lowering.site import Anchor, Finish, Site, require, rule
-from foxfire.backends.cpu.lowering.terms import Term
-from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.lowering.weights import Matrices
+from foxfire.compiler.ir.constants import constant_view, filled, reader
+from foxfire.compiler.ir.terms import Term
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.site import Anchor, Finish, require
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import product
 
@@ -25,7 +26,7 @@ def _by_one_matrix(
     emit_product(site.emitter, rows, product(left.shape[:-1]), depth, right, (), sweep, out)
 
 
-def _batched(site: Site, operands: Operands, finish: Finish) -> None:
+def _batched(site: CpuSite, operands: Operands, finish: Finish) -> None:
     left, is_row = operands.widened(site.view(0)), len(site.shape(0)) == 1
     batch = site.out_shape[: -1 if is_row else -2]
     left = left.broadcast_to((*batch, *left.pad_rank(before=1).shape[-2:]))
@@ -34,9 +35,9 @@ def _batched(site: Site, operands: Operands, finish: Finish) -> None:
     emit_product(site.emitter, rows, left.shape[-2], left.shape[-1], site.view(1), batch, site.sweep(term, out), out)
 
 
-@rule("MatMul", "float32 and float16; constant 4- and 8-bit weights stay narrow")
-@rule("MatMulInteger QLinearMatMul", "a constant 8-bit matrix; one zero point for the input")
-def matmul(site: Site) -> Anchor:
+@lowers("MatMul", "float32 and float16; constant 4- and 8-bit weights stay narrow")
+@lowers("MatMulInteger QLinearMatMul", "a constant 8-bit matrix; one zero point for the input")
+def matmul(site: CpuSite) -> Anchor:
     rank = len(site.shape(3 if site.node.op_type == "QLinearMatMul" else 1))
     operands = Operands(site, column_axis=rank - 1)
     require(rank == 2 or not operands.left, "one matrix of weights")
@@ -57,8 +58,8 @@ def _turned(is_turned: int) -> Callable[[View], View]:
     return lambda view: view.permute([*range(view.rank - 2), -1, -2]) if is_turned and view.rank > 1 else view
 
 
-@rule("Gemm", "float32 and float16; constant 4- and 8-bit weights stay narrow")
-def gemm(site: Site) -> Anchor:
+@lowers("Gemm", "float32 and float16; constant 4- and 8-bit weights stay narrow")
+def gemm(site: CpuSite) -> Anchor:
     alpha, beta, turns_right = site.attribute("alpha", 1.0), site.attribute("beta", 1.0), site.attribute("transB", 0)
     operands = Operands(site, column_axis=0 if turns_right else 1)
     operands.look_behind(depth_axis=1 - operands.column_axis)
@@ -84,8 +85,8 @@ def _unpacked(packed: View, bits: int, rows: int, count: int) -> View:
     return constant_view("uint8", (1, count, rows), make, order=(0, 2, 1))
 
 
-@rule("MatMulNBits", "constant 4- or 8-bit weights with integer zero points", domain="com.microsoft")
-def matmul_n_bits(site: Site) -> Anchor:
+@lowers("MatMulNBits", "constant 4- or 8-bit weights with integer zero points", domain="com.microsoft")
+def matmul_n_bits(site: CpuSite) -> Anchor:
     depth, columns, bits, block = (
         site.attribute("K"),
         site.attribute("N"),

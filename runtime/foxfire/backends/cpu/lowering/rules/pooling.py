@@ -5,10 +5,7 @@ import math
 
 import numpy as np
 
-from foxfire.backends.cpu.lowering.constants import filled
-from foxfire.backends.cpu.lowering.site import Anchor, Finish, Site, rule
-from foxfire.backends.cpu.lowering.terms import load, source
-from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.lowering.windows import (
     channels_last,
     emit_channelwise,
@@ -17,7 +14,11 @@ from foxfire.backends.cpu.lowering.windows import (
     window_axes,
     window_rows,
 )
-from foxfire.backends.cpu.program.items import Derived
+from foxfire.compiler.ir.buffers import Derived
+from foxfire.compiler.ir.constants import filled
+from foxfire.compiler.ir.terms import load, source
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.site import Anchor, Finish
 from foxfire.dtypes import Array
 from foxfire.graph.shapes import Window
 from foxfire.graph.symbolic import product
@@ -38,9 +39,9 @@ def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
     return functools.reduce(np.multiply.outer, axes).astype(np.float32)
 
 
-@rule("MaxPool", "float32, float16 and 8-bit integers; the first output")
-@rule("AveragePool", "float32 and float16")
-def pool(site: Site) -> Anchor:
+@lowers("MaxPool", "float32, float16 and 8-bit integers; the first output")
+@lowers("AveragePool", "float32 and float16")
+def pool(site: CpuSite) -> Anchor:
     site.require_types(("float32", "float16", "int8", "uint8"))
     found, outputs, is_max = fixed_window(site, most_taps=math.inf), site.out_shape[2:], site.node.op_type == "MaxPool"
 

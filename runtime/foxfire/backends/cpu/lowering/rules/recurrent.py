@@ -4,13 +4,14 @@ import numpy as np
 
 from foxfire.backends.cpu.codegen.recurrent import GATES, Layer, recur
 from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD
-from foxfire.backends.cpu.lowering.constants import constant_view, reader
 from foxfire.backends.cpu.lowering.emitter import Scratch
 from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows, packed_factor
-from foxfire.backends.cpu.lowering.site import Site, Standalone, require, rule
-from foxfire.backends.cpu.lowering.terms import constant, load, source
-from foxfire.backends.cpu.lowering.views import View
+from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.lowering.weights import Matrices
+from foxfire.compiler.ir.constants import constant_view, reader
+from foxfire.compiler.ir.terms import constant, load, source
+from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.site import Standalone, require
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import ceil_div, maximum, minimum
 
@@ -20,7 +21,7 @@ _MAX_BLOCK_ROWS = 8 * TILE_ROWS
 
 
 class _Lowering:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: CpuSite) -> None:
         self.site, self.emitter, self.cell = site, site.emitter, site.node.op_type
         self.directions, _, self.size = map(int, site.shape(2))  # type: ignore[arg-type]
         self.gates, self.width = GATES[self.cell], self.size + -self.size % site.emitter.target.lanes
@@ -100,8 +101,8 @@ class _Lowering:
         return [y.slice(3, 0, self.size).permute((1, 0, 2, 3) if is_batch_first else (0, 2, 1, 3)), *finals]
 
 
-@rule("RNN GRU LSTM", "float32; constant weights; the default activations, without clipping or peepholes")
-def recurrent(site: Site) -> Standalone:
+@lowers("RNN GRU LSTM", "float32; constant weights; the default activations, without clipping or peepholes")
+def recurrent(site: CpuSite) -> Standalone:
     site.require_types(("float32",))
     weights = [site.input(index).const_value for index in filter(site.has, (1, 2, 3))]
     require(all(each is not None and each.size for each in weights), "constant weights")

@@ -1,0 +1,60 @@
+"""A backend made of the shared compiler and a device's own lowerings, Emitter and Machine."""
+
+import functools
+from abc import ABC, abstractmethod
+
+from foxfire.backends import interpreter
+from foxfire.backends.protocol import Assessment, Executable, Verdict
+from foxfire.compiler.executable import CompiledFunction
+from foxfire.compiler.ir.steps import Emulation, LoweredGraph
+from foxfire.compiler.lower.driver import choose_recipes, keep_assumptions
+from foxfire.compiler.lower.emitter import Emitter
+from foxfire.compiler.lower.table import Lowerings
+from foxfire.compiler.run.arena import Arenas
+from foxfire.compiler.run.machine import Machine
+from foxfire.compiler.run.resources import Resources, weight_bytes
+from foxfire.graph.function import Function, origins
+from foxfire.limits import SMALL_TENSOR_ELEMENTS
+from foxfire.passes.decompose import decompose
+from foxfire.report import Support
+
+
+class CompiledBackend(ABC):
+    name: str
+    lowerings: Lowerings
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.memory, self.arenas = machine, machine.memory, Arenas(machine)
+
+    @abstractmethod
+    def new_emitter(self, may_read_weights: bool) -> Emitter:
+        """One is made for each graph."""
+
+    def assess(self, function: Function) -> Assessment:
+        new_emitter = functools.partial(self.new_emitter, may_read_weights=False)
+        lowering = choose_recipes(decompose(function), self.lowerings, new_emitter)
+        tensors = [value.const_value for value in function.graph.initializers.values() if value.const_value is not None]
+        if not lowering.reasons and all(tensor.size <= SMALL_TENSOR_ELEMENTS for tensor in tensors):
+            # The steps would tell nothing more, and ONNXIFI clients ask about one node at a time.
+            return Assessment(dict.fromkeys(function.graph, Verdict(Support.NATIVE)), sum(t.nbytes for t in tensors))
+        lowered = lowering.run()
+        emulated = [item for item in lowered.items if isinstance(item, Emulation)]
+        reasons = {name: item.reason for item in emulated for name in origins(item.node)}
+        verdicts = {}
+        for node in function.graph:
+            verdict = interpreter.verdict(node, function)
+            reason = next(filter(None, map(reasons.get, origins(node))), None)
+            is_emulated = reason and verdict.support is Support.NATIVE
+            verdicts[node] = Verdict(Support.EMULATED, str(reason)) if is_emulated else verdict
+        return Assessment(verdicts, weight_bytes(lowered, self.machine))
+
+    def lower(self, function: Function) -> LoweredGraph:
+        new_emitter = functools.partial(self.new_emitter, may_read_weights=True)
+        return choose_recipes(function, self.lowerings, new_emitter).run()
+
+    def compile(self, function: Function) -> Executable:
+        rewritten = decompose(function)
+        lowered = self.lower(rewritten)
+        if rewritten is not function:
+            keep_assumptions(function, lowered)
+        return CompiledFunction(lowered, rewritten, function, Resources(lowered, self.machine, self.arenas))

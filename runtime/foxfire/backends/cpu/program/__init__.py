@@ -1,1 +1,0 @@
-"""What lowering produces, and how it runs: stretches of native steps between emulated nodes."""

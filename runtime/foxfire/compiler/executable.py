@@ -1,0 +1,111 @@
+"""Runs a Function for a caller, who keeps the inputs and owns the outputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from foxfire.compiler.ir.buffers import Buffer, Imported
+from foxfire.compiler.ir.steps import Emulation, Export, LoweredGraph
+from foxfire.compiler.lower.emulation import emulate
+from foxfire.compiler.run.blas import blas_threads
+from foxfire.compiler.run.machine import UnplannedError
+from foxfire.compiler.run.resources import Resources
+from foxfire.compiler.run.runner import Program
+from foxfire.context import RunContext
+from foxfire.dtypes import Value
+from foxfire.errors import FoxfireError, Status
+from foxfire.graph.function import Function
+from foxfire.kernels.binding import read_only
+from foxfire.limits import check_tensor_size
+from foxfire.values import HOST_MEMORY, DeviceTensor
+
+
+class _Runnable:
+    """`blas_threads` is 0 if NumPy has nothing to compute."""
+
+    def __init__(self, function: Function, program: Program, blas_threads: int) -> None:
+        self._program, self._blas_threads = program, blas_threads
+        self._inputs = [spec.name for spec in function.inputs]
+        self._outputs = {spec.name: index for index, spec in enumerate(function.outputs)}
+
+    def _compute(self, inputs: Mapping[str, Any], outputs: Sequence[str], context: RunContext) -> dict[str, Any]:
+        # Weights are read-only too, so a result that is writable shares no memory with either.
+        values = [read_only(inputs[name]) for name in self._inputs]
+        wanted = tuple([self._outputs[name] for name in outputs])
+        if self._blas_threads:
+            with blas_threads(self._blas_threads):
+                results = self._program.run(values, context, {}, wanted)
+        else:
+            results = self._program.run(values, context, {}, wanted)
+        handed_out: set[int] = set()
+        return {name: _owned(result, handed_out) for name, result in zip(outputs, results, strict=True)}
+
+
+class InterpretedFunction(_Runnable):
+    """Runs every node's NumPy kernel. One that `reads_late` holds a weight only while it is used."""
+
+    def __init__(self, function: Function, threads: int, *, reads_late: bool = False) -> None:
+        super().__init__(function, Program(emulate(function.graph), function, None, reads_late=reads_late), threads)
+
+    def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
+        return self._compute(inputs, outputs, context)
+
+
+class CompiledFunction(_Runnable):
+    """`lowered` is of `function`, a rewrite of `given`, which is interpreted for inputs that have no plan."""
+
+    def __init__(self, lowered: LoweredGraph, function: Function, given: Function, resources: Resources) -> None:
+        emulates = any(isinstance(item, Emulation) for item in lowered.items)
+        self._machine = machine = resources.machine
+        # With fixed shapes and only native steps there is one plan, and no other input.
+        self._given = given if emulates or lowered.readings else None
+        self._sources = {} if machine.memory is HOST_MEMORY else _sources(lowered, function)
+        super().__init__(function, Program(lowered, function, resources), machine.host_threads if emulates else 0)
+
+    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], context: RunContext) -> dict[str, Any]:
+        try:
+            results = self._compute(inputs, outputs, context)
+        except UnplannedError as unplanned:
+            if self._given is None:
+                raise FoxfireError(Status.UNSUPPORTED_SHAPE, str(unplanned)) from None
+        else:
+            return results if self._machine.memory is HOST_MEMORY else self._owned_on_device(results)
+        # Out here the exception is gone, and with it the memory of the attempt.
+        interpreted = InterpretedFunction(self._given, self._machine.host_threads, reads_late=True)
+        return interpreted.run({name: self._machine.download(each) for name, each in inputs.items()}, outputs, context)
+
+    def _owned_on_device(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Copies each device tensor that is an input, or that another output already is."""
+        memory, handed_out = self._machine.memory, set[Buffer]()
+        for name, tensor in results.items():
+            source = self._sources.get(name)
+            if source is not None and source not in handed_out:
+                handed_out.add(source)
+            elif isinstance(tensor, DeviceTensor):
+                results[name] = memory.allocate(tensor.shape, tensor.dtype)
+                memory.copy(tensor, results[name])
+        return results
+
+
+def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
+    """The buffer of each output that steps write."""
+    exports = (item for item in lowered.items if isinstance(item, Export))
+    buffers = {export.slot: export.buffer for export in exports if not isinstance(export.buffer, Imported)}
+    slots = zip(function.outputs, lowered.outputs, strict=True)
+    return {spec.name: buffers[slot] for spec, (slot, _) in slots if slot in buffers}
+
+
+def _owned(value: Value, handed_out: set[int]) -> Value:
+    """`value`, copied unless it is all of a buffer that this run made and that no other output uses."""
+    if isinstance(value, list):
+        return [_owned(each, handed_out) for each in value]
+    if not isinstance(value, np.ndarray):
+        return dict(value) if isinstance(value, dict) else value
+    buffer = value if value.base is None else value.base
+    whole = isinstance(buffer, np.ndarray) and buffer.flags.owndata and buffer.nbytes == value.nbytes
+    if whole and value.flags.writeable and value.flags.c_contiguous and id(buffer) not in handed_out:
+        handed_out.add(id(buffer))
+        return value
+    check_tensor_size(value.shape, value.itemsize)  # A broadcast view takes no memory until now.
+    return value.copy()

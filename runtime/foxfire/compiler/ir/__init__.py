@@ -1,0 +1,1 @@
+"""What lowering produces and running reads: buffers, views of them, formulas and steps."""

@@ -1,0 +1,54 @@
+"""The memory that steps read and write, with sizes that are symbolic until a run."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from foxfire.dtypes import Array
+from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` bytes that steps write."""
+
+    size: Dim
+
+
+@dataclass(eq=False)
+class Constant(Buffer):
+    make: Callable[[], Array]
+
+
+@dataclass(eq=False)
+class Derived(Buffer):
+    """A table that depends on shapes alone, made once for each plan as `make(*dims)`."""
+
+    make: Callable[..., Array]
+    dims: tuple[Dim, ...]
+
+
+@dataclass(eq=False)
+class Imported(Buffer):
+    """The tensor in a slot."""
+
+    slot: int
+    dtype: str
+    shape: tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Address:
+    """A place in a buffer, in bytes."""
+
+    buffer: Buffer
+    offset: Dim = 0
+
+
+@functools.lru_cache(4096)
+def typical(dim: Dim) -> int:
+    """A size with every unknown at 256. It guides choices of layout, and no result depends on it."""
+    if isinstance(dim, int):
+        return dim
+    symbols = list(symbols_of(dim))
+    return compile_dims([dim], symbols)([256] * len(symbols))[0]

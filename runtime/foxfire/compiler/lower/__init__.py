@@ -1,0 +1,1 @@
+"""From a Function to steps and emulated nodes. Nothing here compiles code or packs a weight."""

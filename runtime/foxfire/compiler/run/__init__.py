@@ -1,0 +1,1 @@
+"""How a lowered graph runs: stretches of native steps on a Machine, between nodes that NumPy computes."""

@@ -1,0 +1,52 @@
+"""What a compiled Function computes with: its code and packed weights, and its device's machine and arenas."""
+
+import itertools
+from collections.abc import Iterable
+
+from foxfire.compiler.ir.buffers import Constant
+from foxfire.compiler.ir.steps import LoweredGraph, Step
+from foxfire.compiler.run.arena import Arenas
+from foxfire.compiler.run.machine import Block, Machine
+from foxfire.dtypes import numpy_type
+
+
+def _steps(lowered: LoweredGraph) -> list[Step]:
+    return [item for graph in lowered.all_graphs() for item in graph.items if isinstance(item, Step)]
+
+
+def _constants(steps: Iterable[Step]) -> list[Constant]:
+    return list(dict.fromkeys(each for step in steps for each in step.buffers if isinstance(each, Constant)))
+
+
+def _padded(constant: Constant, machine: Machine) -> int:
+    assert isinstance(constant.size, int)
+    return constant.size + -constant.size % machine.alignment
+
+
+def weight_bytes(lowered: LoweredGraph, machine: Machine) -> int:
+    tensors = {id(tensor): tensor for graph in lowered.all_graphs() for tensor in graph.constants.values()}
+    emulated = sum(tensor.size * numpy_type(tensor.dtype).itemsize for tensor in tensors.values())
+    return emulated + sum(_padded(each, machine) for each in _constants(_steps(lowered)))
+
+
+def place_constants(constants: list[Constant], machine: Machine) -> list[tuple[Block, int]]:
+    """A block and an offset for each: all in one block, in order of use."""
+    *offsets, total = itertools.accumulate((_padded(each, machine) for each in constants), initial=0)
+    block = machine.allocate(total, lasting=True)
+    return [(block, offset) for offset in offsets]
+
+
+class Resources:
+    def __init__(self, lowered: LoweredGraph, machine: Machine, arenas: Arenas) -> None:
+        self.machine, self.arenas = machine, arenas
+        steps = _steps(lowered)
+        self.code = machine.load(steps)
+        constants = _constants(steps)
+        self._weights = dict(zip(constants, place_constants(constants, machine), strict=True))
+        for constant, (block, offset) in self._weights.items():
+            machine.upload(constant.make(), block, offset)
+            del constant.make  # It may hold the unpacked weights.
+
+    def address(self, constant: Constant) -> int:
+        block, offset = self._weights[constant]
+        return block.address + offset

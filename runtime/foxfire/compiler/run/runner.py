@@ -1,0 +1,156 @@
+"""Runs a lowered graph as a list of tasks over numbered slots. The interpreter's graphs have only emulated nodes."""
+
+import functools
+import itertools
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from foxfire.compiler.ir.buffers import Buffer
+from foxfire.compiler.ir.steps import Emulation, Item, LoweredGraph, buffers_of, needed_items
+from foxfire.compiler.run.nodes import NodeCall
+from foxfire.compiler.run.resources import Resources
+from foxfire.compiler.run.state import RunState
+from foxfire.compiler.run.stretch import Stretch
+from foxfire.context import RunContext
+from foxfire.dtypes import Value
+from foxfire.graph.function import Function
+from foxfire.graph.symbolic import Expr
+from foxfire.kernels.binding import read_only
+from foxfire.tracing import TraceLevel
+from foxfire.values import HOST_MEMORY
+
+_CACHED_SCHEDULES = 16
+
+
+class _Task(Protocol):
+    """It `reads` and `writes` these slots."""
+
+    reads: list[int]
+    writes: list[int]
+
+    def run(self, state: RunState) -> None: ...
+
+
+class _EmulatedNode:
+    def __init__(self, item: Emulation, function: Function, resources: Resources | None) -> None:
+        self.reads, self.writes, self._readings = item.reads, item.writes, item.readings
+        self._name, self._span_args = item.label.name, item.label.span_args()
+        download = resources.machine.download if resources and resources.machine.memory is not HOST_MEMORY else None
+        bodies = {graph: Program(body, function, resources).run for graph, body in item.bodies.items()}
+        self._call = NodeCall(item.node, function, bodies, download)
+        del item.node, item.bodies  # They hold the graph, and so the unpacked weights.
+
+    def run(self, state: RunState) -> None:
+        context, trace = state.context, state.trace
+        context.raise_if_cancelled()
+        start_ns = time.monotonic_ns() if trace else 0
+        try:
+            results = self._call([state.slots[slot] for slot in self.reads], context, state.sizes)
+        finally:
+            if trace:
+                trace.add(self._name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), self._span_args)
+        for slot, result in zip(self.writes, results, strict=True):
+            state.put(slot, result)
+        context.claim_memory(state.held)
+        if self._readings:
+            state.read_sizes(self._readings)
+
+
+class _LateConstant:
+    """Reads a constant when its first reader is next, so that it is dropped after its last."""
+
+    def __init__(self, slot: int, tensor: ir.TensorProtocol) -> None:
+        self.reads: list[int] = []
+        self.writes, self._tensor = [slot], tensor
+
+    def run(self, state: RunState) -> None:
+        state.put(self.writes[0], read_only(self._tensor.numpy()))
+
+
+class _Schedules:
+    """Makes the tasks for a choice of outputs, leaving out what none of them reads."""
+
+    def __init__(
+        self,
+        lowered: LoweredGraph,
+        function: Function,
+        resources: Resources | None,
+        late: Mapping[int, ir.TensorProtocol],
+    ) -> None:
+        self._items, self._producers, self._outputs = lowered.items, lowered.producers, lowered.outputs
+        self._resources, self._late = resources, late
+        self._emulated = {
+            item: _EmulatedNode(item, function, resources) for item in self._items if isinstance(item, Emulation)
+        }
+
+    def schedule(self, outputs: tuple[int, ...]) -> list[tuple[_Task, set[int]]]:
+        """The tasks in order, each with the slots that no later one reads."""
+        wanted = [self._outputs[index] for index in outputs]
+        live = {slot for slot, _ in wanted}
+        tasks = self._tasks(needed_items(self._items, self._producers, wanted))
+        if self._late:
+            tasks = self._with_late_constants(tasks, live)
+        made = {slot for task in tasks for slot in task.writes}
+        schedule = []
+        for task in reversed(tasks):
+            schedule.append((task, {slot for slot in (*task.reads, *task.writes) if slot in made and slot not in live}))
+            live.update(task.reads)
+        return schedule[::-1]
+
+    def _tasks(self, items: list[Item]) -> list[_Task]:
+        """Each emulated node is a task, and so is each stretch of the other items between them."""
+        groups = [list(group) for _, group in itertools.groupby(items, lambda item: item in self._emulated)]
+        last_users = {buffer: index for index, group in enumerate(groups) for buffer in buffers_of(group)}
+        earlier: set[Buffer] = set()
+        tasks: list[_Task] = []
+        for index, group in enumerate(groups):
+            if group[0] in self._emulated:
+                tasks += [self._emulated[item] for item in group if isinstance(item, Emulation)]
+                continue
+            assert self._resources is not None
+            used = buffers_of(group)
+            later = {buffer for buffer in used if last_users[buffer] > index}
+            tasks.append(Stretch(group, earlier, later, self._resources))
+            earlier.update(used)
+        return tasks
+
+    def _with_late_constants(self, tasks: list[_Task], outputs: Iterable[int]) -> list[_Task]:
+        unread, result = dict(self._late), list[_Task]()
+        for task in tasks:
+            result += [_LateConstant(slot, unread.pop(slot)) for slot in task.reads if slot in unread]
+            result.append(task)
+        return result + [_LateConstant(slot, unread.pop(slot)) for slot in outputs if slot in unread]
+
+
+class Program:
+    """Any number of threads may run it at once. It holds its constants, unless it `reads_late`, in each run."""
+
+    def __init__(
+        self, lowered: LoweredGraph, function: Function, resources: Resources | None, *, reads_late: bool = False
+    ) -> None:
+        self._slots: list[Value] = [None] * lowered.slot_count
+        if not reads_late:
+            for slot, tensor in lowered.constants.items():
+                self._slots[slot] = read_only(tensor.numpy())
+        self._readings = lowered.readings
+        self._output_slots = [slot for slot, _ in lowered.outputs]
+        self._all = tuple(range(len(lowered.outputs)))
+        schedules = _Schedules(lowered, function, resources, lowered.constants if reads_late else {})
+        self._schedule = functools.lru_cache(_CACHED_SCHEDULES)(schedules.schedule)
+        self._schedule(self._all)
+
+    def run(
+        self, values: Sequence[Any], context: RunContext, sizes: dict[Expr, int], outputs: tuple[int, ...] | None = None
+    ) -> list[Any]:
+        """Compute the outputs at these positions, or else all, from the graph's inputs and then its captures."""
+        outputs = self._all if outputs is None else outputs
+        state = RunState(context, [*values, *self._slots[len(values) :]], sizes)
+        state.read_sizes(self._readings)
+        for task, dying in self._schedule(outputs):
+            task.run(state)
+            for slot in dying:
+                state.drop(slot)
+        return [state.slots[self._output_slots[index]] for index in outputs]

@@ -1,0 +1,56 @@
+"""What one run of one graph holds."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from foxfire.compiler.ir.buffers import Buffer
+from foxfire.compiler.ir.steps import Reading
+from foxfire.compiler.run.machine import Block, UnplannedError
+from foxfire.context import RunContext
+from foxfire.graph.symbolic import Expr
+from foxfire.tracing import TraceLevel
+from foxfire.values import PlacedValue
+
+_NBYTES = operator.attrgetter("nbytes")
+
+
+class RunState:
+    """`slots` have the values that cross between tasks, and `blocks` the buffers that do. `held` counts their bytes.
+
+    `sizes` are the values of the symbols. A subgraph shares them with the graphs around it.
+    """
+
+    __slots__ = ("_slot_bytes", "blocks", "context", "held", "sizes", "slots", "trace")
+
+    def __init__(self, context: RunContext, slots: list[Any], sizes: dict[Expr, int]) -> None:
+        self.context, self.slots, self.sizes = context, slots, sizes
+        self.blocks: dict[Buffer, Block] = {}
+        self.held = 0
+        self._slot_bytes: dict[int, int] = {}
+        trace = context.trace
+        self.trace = trace if trace is not None and TraceLevel.OPERATOR in trace.level else None
+
+    def put(self, slot: int, value: PlacedValue) -> None:
+        self.slots[slot] = value
+        self._slot_bytes[slot] = size = _value_bytes(value)
+        self.held += size
+
+    def drop(self, slot: int) -> None:
+        self.slots[slot] = None
+        self.held -= self._slot_bytes.pop(slot)
+
+    def read_sizes(self, readings: Iterable[Reading]) -> None:
+        for symbol, slot, axis in readings:
+            try:
+                self.sizes[symbol] = self.slots[slot].shape[axis]
+            except (AttributeError, IndexError):
+                raise UnplannedError(f"a value has no axis {axis}, unlike what the model implies") from None
+
+
+def _value_bytes(value: PlacedValue) -> int:
+    if not isinstance(value, list):
+        return getattr(value, "nbytes", 0)
+    return sum(map(_NBYTES if value and isinstance(value[0], np.ndarray) else _value_bytes, value))
