@@ -62,6 +62,13 @@ def test_a_model_that_no_mode_suits_is_refused_unless_one_is_named():
     assert measure(model, quantize(model, mode="dynamic"), feed).outputs[0].worst_error > 1
 
 
+def test_samples_are_counted_along_their_own_axis():
+    vector = parse_model("g (float[64] x) => (y) { y = MatMul(x, w) }", w=W)
+    assert "too few samples" in choose(vector, {"x": X[0]}).trials[0].reason
+    with_setting = parse_model("g (float[N,64] x, float k) => (y) { h = MatMul(x, w)  y = Mul(h, k) }", w=W)
+    assert choose(with_setting, {"x": np.sign(X[:8]), "k": np.float32(2)}).chosen.mode == "static"
+
+
 def test_labels_are_judged_too():
     model = product(tail="s = Sin(h)  y = ArgMax<axis=1>(s)", w=W * 100)
     with refused(Status.INVALID_VALUE, "no 8-bit mode"):

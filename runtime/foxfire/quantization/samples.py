@@ -41,7 +41,7 @@ def with_progress(steps: Iterable[T], title: str | None) -> Iterable[T]:
 
 def sample_count(function: Function, run: Feed) -> int:
     """The length of the first axis that the inputs of a run share, or else 1."""
-    lengths = {_rows(spec, run.get(spec.name)) for spec in _required(function)}
+    lengths = {len(run[spec.name]) if np.ndim(run.get(spec.name)) else 1 for spec in _sample_inputs(function)}
     return lengths.pop() if len(lengths) == 1 else 1
 
 
@@ -57,22 +57,25 @@ def token_mask(run: Feed) -> Array | None:
 
 def halves(function: Function, runs: Iterable[Feed]) -> tuple[list[Feed], list[Feed]]:
     """The samples dealt in turn into two sets. A run whose first axis is fixed stays whole."""
-    is_free = not any(spec.shape and isinstance(spec.shape[0], int) for spec in _required(function))
+    is_free = not any(spec.shape and isinstance(spec.shape[0], int) for spec in _sample_inputs(function))
     parts: list[Feed] = []
     for run in runs:
         if is_free and sample_count(function, run) > 1:
-            parts += [{**run, **{s.name: run[s.name][first::2] for s in _required(function)}} for first in (0, 1)]
+            parts += [{**run, **{s.name: run[s.name][first::2] for s in _sample_inputs(function)}} for first in (0, 1)]
         else:
             parts.append(run)
     return parts[0::2], parts[1::2]
 
 
-def _rows(spec: ValueSpec, given: Any) -> int:
-    return len(given) if spec.declared.kind == "tensor" and np.ndim(given) else 1
+def _sample_inputs(function: Function) -> list[ValueSpec]:
+    """Those whose first axis may run over samples. A scalar or a vector of fixed length is a setting, or one sample."""
 
+    def is_single(spec: ValueSpec) -> bool:
+        return spec.shape is not None and len(spec.shape) < 2 and all(isinstance(dim, int) for dim in spec.shape)
 
-def _required(function: Function) -> list[ValueSpec]:
-    return [spec for spec in function.inputs if spec.required]
+    return [
+        spec for spec in function.inputs if spec.required and spec.declared.kind == "tensor" and not is_single(spec)
+    ]
 
 
 def _split(function: Function, feed: Feed, is_batchable: bool) -> Iterator[Feed]:
