@@ -88,8 +88,8 @@ def choose(
     """The model in the fastest 8-bit mode that keeps every output within `max_error` on every sample.
 
     Rows must keep a margin; if no mode's do, the most accurate one is taken. It is refused if none is within the limit.
-    Without `samples`, those that `profile` was made from are used. A profile that was
-    read from a file has none, and the error is then only estimated.
+    Without `samples`, those that `profile` was made from are used. A profile that was read from a file has none, and
+    the error is then only estimated.
     """
     check_max_error(max_error)
     modes = Modes(load(model), tables, fp16_accumulation, exclude)
@@ -111,7 +111,7 @@ def choose(
     if best is not None and best.model is not None:
         return Choice(best.model, best.trial, tuple(trials))
     message = f"no 8-bit mode keeps the error within {max_error * 100:.3g}% ({'; '.join(map(str, trials))})"
-    advice = "exclude the nodes at which the error jumps, try float16, or name a mode to have it anyway"
+    advice = "try float16, or name a mode to have it anyway, and exclude the layers at which its error jumps"
     raise FoxfireError(Status.INVALID_VALUE, f"{message}: {advice}")
 
 
