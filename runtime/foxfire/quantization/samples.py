@@ -41,7 +41,7 @@ def with_progress(steps: Iterable[T], title: str | None) -> Iterable[T]:
 
 def sample_count(function: Function, run: Feed) -> int:
     """The length of the first axis that the inputs of a run share, or else 1."""
-    lengths = {len(run[spec.name]) if np.ndim(run.get(spec.name)) else 1 for spec in _sample_inputs(function)}
+    lengths = {len(run[spec.name]) if np.ndim(run.get(spec.name, 0)) else 1 for spec in _sample_inputs(function)}
     return lengths.pop() if len(lengths) == 1 else 1
 
 
