@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from foxfire_server.cli import serve
 from foxfire_server.demo import MODEL
 
 BAD_MODELS = {
@@ -38,6 +39,16 @@ def test_a_refusal_is_json_too(foxfire, model):
 def test_a_wrong_call_exits_with_2(foxfire, arguments):
     (line,) = foxfire(*arguments.split(), status=2).stderr.splitlines()
     assert line.endswith("--help'")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variable", "expected"),
+    [([], "", False), (["--allow-uploads"], "", True), ([], "false", False), ([], "0", False), ([], "true", True)],
+)
+def test_a_flag_is_on_only_if_it_is_set(monkeypatch, arguments, variable, expected):
+    """Click 8.2.0 ignores such a flag, and 8.2.1 takes a variable of `false` for true."""
+    monkeypatch.setenv("FOXFIRE_ALLOW_UPLOADS", variable)
+    assert serve.command.make_context("serve", arguments).params["allow_uploads"] is expected
 
 
 def test_help_does_not_import_the_runtime():
