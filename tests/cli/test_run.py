@@ -73,6 +73,8 @@ BAD_INPUTS = {
     "repeated": ("in.json", b'{"a": [[5, 1]], "a": [[2, 4]]}', "'a' is given twice"),
     "short data": ("in.json", b'{"a": {"shape": [1, 2], "data": [5]}}', "has 2 elements, but its data has 1"),
     "trailing comma": ("in.json", b'{"a": [[5, 1],]}', "line 1 column 15"),
+    "copied with its fence": ("in.json", b'```json\n{"a": [[5, 1]]}\n```', "found '```json'"),
+    "only white space": ("in.json", b"\r\n", "it is empty"),
     "deep": ("in.json", b"[" * 100_000, "recursion"),
     "empty": ("in.npy", b"", "not a NumPy file"),
     "cut off": ("in.npz", b"PK\x03\x04\x14", "cut off"),

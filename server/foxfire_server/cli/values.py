@@ -1,6 +1,5 @@
 """Reads a model's inputs from files, and writes its outputs."""
 
-import json
 import math
 import re
 import zipfile
@@ -15,6 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from foxfire.documents import parse_json, without_repeats
 from foxfire.drafts import draft
 from foxfire.dtypes import Value, ValueSpec, ValueType, describe, is_whole, numpy_type
 from foxfire.errors import FoxfireError, Status
@@ -101,8 +101,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise _unreadable(path, error.strerror or error) from None
     except UnicodeDecodeError:
         raise _unreadable(path, "it is not UTF-8 text") from None
-    except json.JSONDecodeError as error:
-        raise _unreadable(path, f"it is not JSON: {error}") from None
     except (EOFError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
         raise _unreadable(path, f"it is damaged or cut off: {error}") from None
     except (ValueError, TypeError, MemoryError, RecursionError, onnx.checker.ValidationError) as error:
@@ -173,10 +171,10 @@ def _read_proto(path: Path, specs: Sequence[ValueSpec], index: int) -> dict[str,
 
 
 def _read_json(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
-    document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    document = parse_json(path.read_bytes())
     declared = {spec.name: spec.declared for spec in specs}
     if isinstance(document, dict) and "inputs" not in declared and _is_request(document):
-        document = _without_repeats([(each["name"], each) for each in document["inputs"]])
+        document = without_repeats((each["name"], each) for each in document["inputs"])
     elif isinstance(document, dict) and "outputs" not in declared and isinstance(document.get("outputs"), dict):
         document = document["outputs"]  # What `run --json` printed.
         if len(document) == len(specs) == 1:
@@ -196,15 +194,6 @@ def _is_one_value(document: dict[str, Any], specs: Sequence[ValueSpec]) -> bool:
     return document.keys() >= {"shape", "data"} or (len(specs) == 1 and specs[0].declared.kind == "map")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members:
-            raise ValueError(f"{key!r} is given twice")
-        members[key] = value
-    return members
-
-
 def _from_json(value: Any, declared: ValueType) -> Any:
     """Plain lists are left to the host, which gives them the declared element type if their values fit it."""
     element = declared.element or ValueType()
@@ -215,14 +204,13 @@ def _from_json(value: Any, declared: ValueType) -> Any:
     if declared.kind == "map" and isinstance(value, dict):
         key_type = str if declared.code == _STRING else int
         return {key_type(key): _from_json(item, element) for key, item in value.items()}
-    if declared.code != _STRING and not isinstance(value, dict):
-        return _with_numbers(value)
     if isinstance(value, dict) and value.keys() >= {"shape", "data"}:
         return _shaped(value, declared.code)
-    return value
+    return value if declared.code == _STRING else _with_numbers(value)
 
 
 def _with_numbers(value: Any) -> Any:
+    """Nested lists, with the numbers that JSON lacks in place of their names."""
     if isinstance(value, list):
         return [_with_numbers(item) for item in value]
     return _NOT_FINITE.get(value, value) if isinstance(value, str) else value

@@ -1,12 +1,12 @@
 """How the user wants a model cut and placed."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from foxfire.documents import parse_json
 from foxfire.errors import FoxfireError, Status
 
 STRATEGIES = ("auto", "balanced", "tables")
@@ -68,18 +68,10 @@ def parse_plan(source: PlanSource) -> Plan:
 
 
 def _parse_json(text: str) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in fields:
-                raise bad_plan(f"the key {key!r} is given twice")
-            fields[key] = value
-        return fields
-
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
+        return parse_json(text)
     except (ValueError, RecursionError) as error:
-        raise bad_plan(f"not valid JSON: {error}") from None
+        raise bad_plan(str(error)) from None
 
 
 def _from_object(source: Any) -> Plan:
