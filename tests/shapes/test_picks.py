@@ -10,7 +10,7 @@ from foxfire.graph.shapes import analyze
 from foxfire.passes import optimize
 from tests.shapes.random_models import RandomModel, feed_of, interpret, picked
 from tests.support.graphs import parse_model, refused, run_model
-from tests.support.oracle import assert_model_matches, normal
+from tests.support.oracle import assert_model_matches, assert_same, normal
 
 WEIGHTS = {name: normal(8, 8, seed=seed) / 3 for seed, name in enumerate(["wq", "wk", "wv", "wo"])} | {
     "gain": normal(8),
@@ -41,7 +41,7 @@ def layer(pick, outputs="y"):
     return parse_model(f"g (float[B,S,8] x) => ({outputs}) {{ {LAYER} {pick} }}", **WEIGHTS)
 
 
-def narrowed_products(function):
+def one_row_products(function):
     """The names of the products that are left with one row for each example."""
     shapes = analyze(function)
     batch = shapes[function.graph.inputs[0]].shape[0]
@@ -51,7 +51,7 @@ def narrowed_products(function):
 
 @pytest.mark.parametrize("pick", PICKS.values(), ids=PICKS)
 def test_one_query_attends_to_all_keys(backend, pick):
-    assert narrowed_products(optimize(load(layer(pick)))) == ["query", "scores", "mix", "out"]
+    assert one_row_products(optimize(load(layer(pick)))) == ["query", "scores", "mix", "out"]
     for shape in (2, 5, 8), (1, 3, 8):
         assert_model_matches(layer(pick), {"x": normal(*shape)}, backend)
 
@@ -59,7 +59,7 @@ def test_one_query_attends_to_all_keys(backend, pick):
 def test_a_value_that_is_also_an_output_stays_whole():
     for outputs in "y, p", "y, masked":
         model = layer(PICKS["the first token"], outputs)
-        assert narrowed_products(optimize(load(model))) == ["mix", "out"]  # Only what comes after it.
+        assert one_row_products(optimize(load(model))) == ["mix", "out"]  # Only what comes after it.
         assert_model_matches(model, {"x": normal(2, 5, 8)})
 
 
@@ -73,6 +73,45 @@ def test_lengths_that_disagree_are_still_an_error(backend):
     model = parse_model(f"g (float[1,S,8] a, float[1,T,8] b) => (y) {{ {body} }}", **WEIGHTS)
     with refused(Status.MISMATCHING_SHAPE):
         run_model(model, {"a": normal(1, 2, 8), "b": normal(1, 3, 8)}, backend)
+
+
+FIRST = "i = Constant<value_int=0>()"
+# The inputs, and a body in which moving the pick is easy to get wrong.
+TRAPS = {
+    "a Squeeze without axes": (
+        {"x": (3, 1, 8)},
+        f"p = MatMul(x, wq) s = Squeeze(p) {FIRST} y = Gather(s, i) z = Neg(x)",
+    ),
+    "a size read after two moves": (
+        {"x": ("B", "S", 8)},
+        f"""s = Shape(x) r = Reshape(x, flat) p = MatMul(r, wq) b = Reshape(p, s) {FIRST} y = Gather<axis=1>(b, i)
+        u = Relu(x) f = Reshape(u, flat) q = MatMul(f, wk) k = Shape(q) t = Gather(q, i) z = Expand(t, k)""",
+    ),
+    "a -1 that takes in a broadcast batch": (
+        {"x": ("One", "S", 8), "more": ("B", "S", 8)},
+        f"""t = Add(x, more) p = MatMul(t, wq) s = Shape<end=2>(x) c = Concat<axis=0>(s, last) r = Reshape(p, c)
+        n = Softmax(r) {FIRST} y = Gather<axis=1>(n, i) z = Shape(n)""",
+    ),
+    "the last position of none": (
+        {"x": ("B", "Zero", 8)},
+        "p = MatMul(x, wq) s = Shape<end=2>(x) c = Concat<axis=0>(s, last) y = Slice(p, last, end, one) z = Neg(c)",
+    ),
+    "a scale for each position": (
+        {"x": (1, 8, 8)},
+        """p = MatMul(x, wq) n = com.microsoft.SkipSimplifiedLayerNormalization(p, x, wk)
+        i = Constant<value_int=2>() y = Gather<axis=1>(n, i) z = Neg(x)""",
+    ),
+}
+
+
+@pytest.mark.parametrize(("inputs", "body"), TRAPS.values(), ids=TRAPS)
+def test_the_answer_is_that_of_the_graph_as_written(backend, inputs, body):
+    signature = ", ".join(f"float[{','.join(map(str, dims))}] {name}" for name, dims in inputs.items())
+    model = parse_model(f"g ({signature}) => (y, z) {{ {body} }}", **WEIGHTS)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    sizes = {"Zero": 0, "One": 1, "B": 2, "S": 3}
+    feed = {name: normal(*(sizes.get(dim, dim) for dim in dims)) for name, dims in inputs.items()}
+    assert_same(run_model(model, feed, backend), run_model(model, feed, "reference"))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -96,4 +135,4 @@ def test_the_last_layer_of_a_classifier(name):
     function = optimize(load(MODELS[name].path, weights=False))
     operators = {node.name: node.op_type for node in function.graph}
     # The query, both of attention's, the projection and the two of the feed-forward block.
-    assert [operators[each] for each in narrowed_products(function)].count("MatMul") == 6
+    assert [operators[each] for each in one_row_products(function)].count("MatMul") == 6

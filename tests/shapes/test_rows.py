@@ -7,7 +7,7 @@ from benchmarks.models import MODELS
 from foxfire.graph.loader import load
 from foxfire.graph.rows import why_not_batchable
 from foxfire.passes import optimize
-from tests.shapes.random_models import RandomModel, feed_of, interpret
+from tests.shapes.random_models import RandomModel, SizedModel, feed_of, interpret
 from tests.support.graphs import parse_model
 from tests.support.oracle import normal
 
@@ -50,6 +50,7 @@ DEPENDENT = {
     "rows on the second axis": "[culprit] y = Transpose(x)",
     "noise": "[culprit] r = RandomNormal<shape=[4]>() y = Add(x, r)",
     "a selection": "[culprit] i = NonZero(x) y = Transpose(i)",
+    "how many are set": "i = NonZero(x) s = Shape(i) n = Gather(s, one) [culprit] f = Cast<to=1>(n) y = Div(x, f)",
     "an unknown operator": "[culprit] y = test.Mystery(x)",
     "another row's entry": f"{COUNTS} k = ArgMax<axis=1>(x) [culprit] i = Concat<axis=1>(k, rows) y = GatherND(x, i)",
     "an index that may leave its row": f"{FLAT_INDEX} i = Add(base, m) [culprit] y = Gather(t, i)",
@@ -69,24 +70,29 @@ def test_an_input_without_rows_is_named(signature):
 
 
 def assert_joining_changes_nothing(function, feeds):
-    """A joined run that fails is harmless: the host then runs each request alone."""
+    """The joined run answers exactly when every request alone does, and with the same rows. True if it answered."""
     joined = interpret(function, {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+    alone = [interpret(function, feed) for feed in feeds]
+    assert (joined is None) == any(results is None for results in alone)
     for index, together in enumerate(joined or ()):
-        alone = np.concatenate([interpret(function, feed)[index] for feed in feeds])
-        np.testing.assert_allclose(together, alone, rtol=1e-3, atol=1e-3, strict=True)
+        expected = np.concatenate([results[index] for results in alone])
+        np.testing.assert_allclose(together, expected, rtol=1e-3, atol=1e-3, strict=True)
+    return joined is not None
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))])
 def test_joining_cannot_change_an_answer_where_the_proof_holds(seed):
-    rng, proved = random.Random(seed), []
+    rng, proved, answered = random.Random(seed), [], []
     for _ in range(12):
-        model = RandomModel(rng, 6)
+        model = (SizedModel if seed % 2 else RandomModel)(rng, 6)
         for name in list(model.shapes)[2:]:
             function = model.function(name)
             proved.append(why_not_batchable(function) is None)
-            for rows, length in [((1, 1), 3), ((2, 1, 3), 3), ((1, 2), 4), ((3, 1), 1)] * proved[-1]:
-                assert_joining_changes_nothing(function, [feed_of(n, length, i) for i, n in enumerate(rows)])
-    assert 0.2 < np.mean(proved) < 0.9
+            for rows, length in [((1, 1), 3), ((2, 1, 3), 3), ((1, 2), 4), ((3, 1), 1), ((1, 2), 0)] * proved[-1]:
+                feeds = [feed_of(count, length, index) for index, count in enumerate(rows)]
+                answered.append(assert_joining_changes_nothing(function, feeds))
+    assert 0.1 < np.mean(proved) < 0.9
+    assert np.mean(answered) > 0.6
 
 
 @pytest.mark.slow

@@ -86,6 +86,10 @@ def flow(node: ir.Node, shapes: Shapes) -> Flow:
     )
 
 
+def operators_with_flow() -> set[tuple[str, str]]:
+    return set(_RULES)
+
+
 def _rule(op_types: str, domain: str = "") -> Callable[[_Rule], _Rule]:
     def register(function: _Rule) -> _Rule:
         _RULES.update({(domain, op_type): function for op_type in op_types.split()})
@@ -176,14 +180,7 @@ def _where_unchanged(view: _View) -> Flow:
 def _resize(view: _View) -> Flow:
     # Cropping, and this old mode, move the samples of an axis whose length stays.
     mode = view.node.attributes.get_string("coordinate_transformation_mode", "")
-    if mode.startswith("tf_"):
-        return _OPAQUE
-    # So does a scale of 1.2 on an axis of 3, which only a fixed length can hide.
-    (labels,), _ = _where_unchanged(view)
-    has_sizes = view.dims[3:] not in ([], [()], [(0,)])
-    return view.shared(
-        [label if has_sizes or not isinstance(view.result[axis], int) else None for axis, label in enumerate(labels)]
-    )
+    return _OPAQUE if mode.startswith("tf_") else view.shared(view.all_but(view.axes))
 
 
 @_rule("Trilu")

@@ -8,10 +8,9 @@ rounded, as in ONNX Runtime. Weights stay float16, behind a Cast that a backend 
 import onnx_ir as ir
 
 from foxfire.graph.building import Builder
-from foxfire.graph.function import all_graphs, small_constant, subgraphs
+from foxfire.graph.function import all_graphs, small_constant
 from foxfire.graph.shapes.elementwise import BROADCASTING, UNARY
 from foxfire.graph.shapes.numeric import REDUCTIONS
-from foxfire.graph.tensors import is_large
 from foxfire.passes.driver import Replacement, Rewriter, is_operator, with_inputs
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -48,6 +47,7 @@ op = Builder(13)
 def carry_float32(rewriter: Rewriter) -> None:
     graphs = list(all_graphs(rewriter.function.graph))
     nodes = [node for graph in graphs for node in graph if any(each and each.dtype == _HALF for each in node.inputs)]
+    nodes = _without_those_that_make_weights(nodes)
     computed_with = _values_computed_with(nodes)
     unrounded: dict[ir.Value, ir.Value] = {}
     replacements: dict[ir.Node, Replacement] = {}
@@ -98,7 +98,7 @@ def _computes(node: ir.Node) -> bool:
     """A comparison, or a cast to an integer, is not counted: it sees the rounded value that the model names."""
     if is_operator(node, "Cast", "CastLike", "BitCast"):
         return _widens_exactly(node)
-    if _moves(node) or subgraphs(node) or _is_of_weights(node):
+    if _moves(node):
         return False
     return is_operator(node, *_COMPUTING) and node.outputs[0].dtype == _HALF
 
@@ -107,9 +107,15 @@ def _widens_exactly(node: ir.Node) -> bool:
     return is_operator(node, "Cast", "CastLike") and node.outputs[0].dtype in (_SINGLE, ir.DataType.DOUBLE)
 
 
-def _is_of_weights(node: ir.Node) -> bool:
-    """Whether it makes a weight of weights, which is folded at load and should stay as small as they are."""
-    tensors = [value.const_value for value in node.inputs if value is not None]
-    if any(each is None for each in tensors) or not is_operator(node, "Add", "Sub", "Div", "Neg", "Mul"):
-        return False
-    return any(is_large(each.shape.numpy()) for each in tensors if each is not None)
+def _without_those_that_make_weights(nodes: list[ir.Node]) -> list[ir.Node]:
+    """What is made of a large constant is folded at load, and should stay as small as that is."""
+    made: set[ir.Value] = set()
+    others = []
+    for node in nodes:
+        variables = [value for value in node.inputs if value is not None and small_constant(value) is None]
+        of_weights = variables and all(value.const_value is not None or value in made for value in variables)
+        if of_weights and (_moves(node) or is_operator(node, "Add", "Sub", "Mul", "Div", "Neg")):
+            made.update(node.outputs)
+        else:
+            others.append(node)
+    return others

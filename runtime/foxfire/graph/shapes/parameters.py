@@ -35,7 +35,7 @@ def axes_of(node: ir.Node, shapes: Shapes) -> tuple[int, ...]:
     They are sorted for reductions, ArgMax, normalisations, Softmax (several before opset 13), Squeeze and Unsqueeze
     (axes of the output). Transpose gives its permutation. Concat, Split, Flatten, Gather, GatherElements,
     ScatterElements, TopK, CumSum and OneHot give their one axis. QuantizeLinear and DequantizeLinear give the axis of
-    their scale, or none.
+    their scale, or none. Resize gives those that it resamples.
     """
     return shapes.parameters[node]["axes"]
 

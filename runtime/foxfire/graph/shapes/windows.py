@@ -154,6 +154,7 @@ def resize(site: Site) -> None:
     shape = site.shape(0)
     axes = site.axes(site.attribute("axes") or range(len(shape)), len(shape))
     sizes = list[Dim | None]([None] * len(axes))
+    scaled: set[int] = set()  # A scale of 1.2 moves the samples of an axis of 3, though its length stays.
     if site.has(3) and site.info(3).shape != (0,):
         if not site.is_dynamic(3) and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch":
             sizes = list(map(site.size, site.contents(3)))
@@ -161,11 +162,13 @@ def resize(site: Site) -> None:
         scales = site.attribute("scales", site.constant(1 if site.opset < 11 else 2))
         if scales is not None:
             sizes = [_scaled(site, shape[axis], float(scale)) for axis, scale in zip(axes, scales, strict=True)]
+            scaled = {axis for axis, scale in zip(axes, scales, strict=True) if scale != 1}
     result = list[Dim | None](shape)
     for axis, size in zip(axes, sizes, strict=True):
         result[axis] = size
         if size is not None and size != shape[axis]:
             site.assume_nonnegative(minimum(shape[axis], size) - 1, "cannot resize {} to {}", shape[axis], size)
+    site.parameters["axes"] = tuple(axis for axis, dim in enumerate(shape) if axis in scaled or result[axis] != dim)
     site.output(result)
 
 
