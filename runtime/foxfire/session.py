@@ -43,6 +43,7 @@ class Session:
         self._network = host.add(
             load(model), name=name, plan=read_plan(plan), batching=Batching() if batching else None
         )
+        self._output_names = [spec.name for spec in self._network.outputs]
         self._release = weakref.finalize(self, self._network.release if devices is None else host.close)
         self._release.atexit = False
 
@@ -82,7 +83,7 @@ class Session:
         network = self._network
         run = network.prepare(input_feed, output_names, priority=priority, timeout=timeout, trace=trace)
         outputs = network.execute(run)
-        return [outputs[name] for name in output_names or [spec.name for spec in network.outputs]]
+        return list(map(outputs.__getitem__, output_names or self._output_names))
 
     def close(self) -> None:
         """Wait for the runs in progress and free the model, as collecting the Session would."""

@@ -24,6 +24,8 @@ class Binder:
         self._inputs = {spec.name: spec.declared for spec in inputs}
         self._outputs = dict.fromkeys(spec.name for spec in outputs)
         self._defaults = {spec.name: None for spec in inputs if spec.declared.kind == "optional"} | dict(defaults)
+        # The type and shape of the last array that each input took as it was. The next is seldom different.
+        self._accepted: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
 
     def bind_inputs(self, given: Mapping[str, Any]) -> dict[str, Value]:
         """Every input of the model, in the form that backends expect."""
@@ -40,12 +42,19 @@ class Binder:
         return bound
 
     def bind_input(self, name: str, value: Any) -> Any:
+        if type(value) is np.ndarray and self._accepted.get(name) == (value.dtype, value.shape):
+            flags = value.flags
+            if flags.c_contiguous and flags.aligned and value.nbytes <= LIMITS.max_tensor_bytes:
+                return value
         if name not in self._inputs:
             raise _unknown("input", name, self._inputs)
         try:
-            return conform(value, self._inputs[name])
+            bound = conform(value, self._inputs[name])
         except FoxfireError as error:
             raise error.within(f"input {name!r}") from None
+        if bound is value and type(value) is np.ndarray and value.dtype.kind != "O":  # Strings are checked one by one.
+            self._accepted[name] = value.dtype, value.shape
+        return bound
 
     def bind_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
         """The names asked for, once each; all of them if none is."""

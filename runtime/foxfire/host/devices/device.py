@@ -93,7 +93,7 @@ class DeviceManager:
                 raise self.no_room("the model", footprint.total, self.used_bytes)
             self._reservations[owner] = footprint
             self._add_up()
-            self._make_room()
+            self._make_room(self.used_bytes)
 
     def refund(self, owner: object) -> None:
         with self._lock:
@@ -114,7 +114,7 @@ class DeviceManager:
                 raise self.no_room("the state", nbytes, self.memory_bytes - max(free, 0))
             self._states[owner] = nbytes
             self.state_bytes += nbytes
-            self._make_room()
+            self._make_room(self.used_bytes)
 
     def drop_state(self, owner: object) -> None:
         with self._lock:
@@ -123,16 +123,19 @@ class DeviceManager:
                 del self._states[owner]
 
     def claim(self, context: "DeviceContext", nbytes: int) -> None:
-        """Set the working memory of one run; 0 forgets it."""
+        """Set the working memory of one run."""
         with self._lock:
-            if nbytes:
-                others = self.used_bytes - self._claims.get(context, 0)
-                if others + nbytes > self.memory_bytes:
-                    raise self.no_room("the run", nbytes, others)
-                self._claims[context] = nbytes
-            else:
-                self._claims.pop(context, None)
-            self._make_room()
+            others = self.used_bytes - self._claims.get(context, 0)
+            if others + nbytes > self.memory_bytes:
+                raise self.no_room("the run", nbytes, others)
+            self._claims[context] = nbytes
+            self._make_room(others + nbytes)
+
+    def unclaim(self, context: "DeviceContext") -> None:
+        """It may be called again."""
+        self._claims.pop(context, None)
+        if context.took_spare:  # Its arena was larger than its claim, and others may have taken that room since.
+            self._make_room(self.used_bytes)
 
     def run(
         self,
@@ -149,14 +152,13 @@ class DeviceManager:
             context.raise_if_cancelled()
             return executable.run(inputs, outputs, context)
         finally:
-            if context in self._claims:
-                self.claim(context, 0)
+            self.unclaim(context)
             if before:
                 os.sched_setaffinity(0, before)
 
-    def _make_room(self) -> None:
+    def _make_room(self, used_bytes: int) -> None:
         arenas = self.backend.arenas
-        if arenas is not None and self.used_bytes + arenas.idle_bytes() > self.memory_bytes:
+        if arenas is not None and used_bytes + arenas.idle_bytes() > self.memory_bytes:
             arenas.release_idle()
 
     def _add_up(self) -> None:
@@ -176,6 +178,7 @@ class DeviceContext(RunContext):
     """One partition's share of a run, whose working memory counts against its device."""
 
     thread: int | None = None  # That which computes it, once one has taken it up.
+    took_spare = False
     _claimed = 0  # By the backend.
     _input_bytes = 0  # Of the inputs that had to be put in the device's memory.
 
@@ -190,7 +193,7 @@ class DeviceContext(RunContext):
             self._claimed = nbytes
 
     def has_room_for(self, nbytes: int) -> bool:
-        device = self.device
+        device, self.took_spare = self.device, True
         return device.used_bytes + device.idle_bytes - self._claimed + nbytes <= device.memory_bytes
 
     def bring(self, value: PlacedValue) -> PlacedValue:

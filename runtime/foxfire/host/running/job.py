@@ -42,11 +42,13 @@ class Job:
         if len(runs) == 1:
             self._batcher, self.rows, self.trace = None, runs[0].rows, runs[0].trace
             self._feeds = [runs[0].feed()]
+            self._is_plain = len(route.legs) == 1 and self.trace is None and runs[0].sequence is None
             self.answers: list[dict[str, Any]] = [{}]
         else:
             self._batcher, self.rows = batcher, sum([run.rows for run in runs])
             self.trace = Trace(~TraceLevel(0)) if any(run.trace is not None for run in runs) else None
             self._feeds = [run.feed() for run in runs]
+            self._is_plain = False
             self.answers = [{} for _ in runs]
 
     @property
@@ -62,12 +64,16 @@ class Job:
 
     def compute(self, partition: CompiledPartition) -> Outcome:
         context, leg = self.computing[partition], self.route.legs[partition]
+        device = context.device
         try:
-            return self._hand_out(leg, self._run(partition, leg, context), context.device)
+            if self._is_plain and device.memory is HOST_MEMORY:  # Most runs have nothing to join, move, time or keep.
+                self.answers[0] = device.run(partition.executables[device], self._feeds[0], leg.gives, context)
+                return self.answers[0]
+            return self._hand_out(leg, self._run(partition, leg, context), device)
         except Exception as error:
-            context.device.claim(context, 0)
+            device.unclaim(context)
             _forget_locals(error)
-            return as_foxfire_error(error, f"device {context.device.name!r}")
+            return as_foxfire_error(error, f"device {device.name!r}")
 
     def end(self, partition: CompiledPartition, outcome: Outcome) -> None:
         context = self.computing[partition]
@@ -89,7 +95,7 @@ class Job:
         self.stop(cause)
         for partition, context in list(self.computing.items()):
             if context.thread in (None, thread):
-                context.device.claim(context, 0)
+                context.device.unclaim(context)
                 self.end(partition, cause)
 
     def forget_values(self) -> None:

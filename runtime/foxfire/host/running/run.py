@@ -70,7 +70,7 @@ class Run:
         self.max_peers = max_peers
         self.trace = trace
         self.sequence = sequence
-        self._deadline_ns = _after(created_ns, timeout)
+        self._deadline_ns = math.inf if timeout is None else created_ns + timeout * 1e9
         self._timeout = timeout
         self._queue_timeout = queue_timeout
         self._yield_after = yield_after
@@ -128,15 +128,16 @@ class Run:
         return self.inputs if self.sequence is None else self.inputs | self.sequence.values()
 
     def mark_queued(self, now: int) -> None:
-        self.queued_ns = now
-        self.expires_ns = min(self._deadline_ns, _after(now, self._queue_timeout))
+        self.queued_ns, self.expires_ns = now, self._deadline_ns
+        if self._queue_timeout is not None:
+            self.expires_ns = min(self._deadline_ns, now + self._queue_timeout * 1e9)
         if self._yield_after is not None:
-            self.yields_ns = _after(now, self._yield_after)
+            self.yields_ns = now + self._yield_after * 1e9
 
     def mark_started(self, now: int) -> None:
         self.started_ns = self.started_ns or now
         self._queue_timeout = None
-        self.expires_ns = min(self._deadline_ns, _after(now, LIMITS.max_run_seconds or None))
+        self.expires_ns = min(self._deadline_ns, now + (LIMITS.max_run_seconds or math.inf) * 1e9)
 
     def expiry(self) -> FoxfireError:
         """Why the run ends at `expires_ns`."""
@@ -186,10 +187,6 @@ class Run:
 def check_seconds(name: str, seconds: Any) -> None:
     if seconds is not None and not (isinstance(seconds, Real) and seconds == seconds):
         raise FoxfireError(Status.INVALID_VALUE, f"{name} must be a number of seconds, got {seconds!r}")
-
-
-def _after(start_ns: int, seconds: float | None) -> float:
-    return math.inf if seconds is None else start_ns + seconds * 1e9
 
 
 def _call(listener: Callable[[Run], None], run: Run) -> None:

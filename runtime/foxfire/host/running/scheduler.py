@@ -158,7 +158,7 @@ class Scheduler:
                 task = self._dispatch(run if inline else None)
                 if run not in lane.job_of and not run.ended_ns:
                     refusal = self._hold(lane, run)
-            ended = self._take_ended()
+            ended = self._take_ended() if self._ended else None
         if ended:
             self._deliver(ended)
         self._work(task)
@@ -267,7 +267,7 @@ class Scheduler:
                 self._computing[thread] = task.context
                 outcome = task.job.compute(task.partition)
             except BaseException:
-                task.context.device.claim(task.context, 0)  # It may have been giving that back.
+                task.context.device.unclaim(task.context)  # It may have been giving that back.
                 self._finish(thread, task, _interrupted())
                 raise
             task = self._finish(thread, task, outcome)
