@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 GraphT = TypeVar("GraphT", bound="BaseGraph[Any]")
 EventT = TypeVar("EventT", bound="BaseEvent")
-Plan = str | Mapping[str, Any] | None
+PlanArgument = str | Mapping[str, Any] | None
 
 _POLL_SECONDS = 0.05
 
@@ -50,7 +50,7 @@ class BaseClient(Generic[GraphT, EventT]):
     def _start_renewing(self) -> None:
         raise NotImplementedError
 
-    def _check(self, model: "Source", *, plan: Plan = None, timeout: float | None = None) -> Steps[Report]:
+    def _check(self, model: "Source", *, plan: PlanArgument = None, timeout: float | None = None) -> Steps[Report]:
         """How and where each node would run. A fault in the model is not raised: it is the report's status."""
         try:
             upload = yield partial(Upload, model, None, plan)
@@ -59,7 +59,7 @@ class BaseClient(Generic[GraphT, EventT]):
         return messages.read_report((yield from upload.send("GetBackendCompatibility", timeout)))
 
     def _init_graph(
-        self, model: "Source", weights: Inputs = (), *, plan: Plan = None, timeout: float | None = None
+        self, model: "Source", weights: Inputs = (), *, plan: PlanArgument = None, timeout: float | None = None
     ) -> Steps[GraphT]:
         """Send a model and compile it. `weights` is read one at a time, so it may be a generator."""
         upload = yield partial(Upload, model, weights, plan)

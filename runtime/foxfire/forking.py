@@ -5,6 +5,8 @@ import logging  # noqa: F401  # Its fork hook takes a lock that imports need. Ho
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 # A fork waits this long for other threads' imports, in case one of them is waiting for the forking thread.
@@ -22,16 +24,22 @@ def fork_safe_lock() -> "threading.Lock":
     return lock
 
 
-def import_module(name: str) -> ModuleType:
-    """For an import that is put off until first use. A fork waits for it, since a child could never finish it."""
+@contextmanager
+def importing() -> Iterator[None]:
+    """Around an import that is put off until first use. A fork waits for it, since a child could never finish it."""
     with _imports:
         _importers.append(threading.get_ident())
     try:
-        return importlib.import_module(name)
+        yield
     finally:
         with _imports:
             _importers.remove(threading.get_ident())
             _imports.notify_all()
+
+
+def import_module(name: str) -> ModuleType:
+    with importing():
+        return importlib.import_module(name)
 
 
 def _before_fork() -> None:

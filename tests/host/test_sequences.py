@@ -9,7 +9,7 @@ import pytest
 from foxfire import FoxfireError, Status
 from foxfire.graph.loader import load
 from foxfire.host.manager import Batching, Carried
-from foxfire.host.running import turns
+from foxfire.host.running import scheduler, turns
 from foxfire.host.running.batching import SteppedSequences
 from tests.support.host import PATIENCE, model_of, wait_for
 
@@ -201,6 +201,34 @@ def test_sequences_are_stepped_together_while_their_states_have_one_shape(add):
     assert statuses(runs[:4]) == [None] * 4, "after one step, the first has the shape of the longer one"
     assert [(run.merged, run.outputs["y"].flat[0]) for run in runs[:4]] == [(2, 14), (2, 1), (2, 2), (2, 4)]
     assert [state(each)["past"][0][0] for each in (first, second, longer)] == [[1, 3], [2], [9, 5]]
+
+
+def test_steps_that_callbacks_submit_form_one_batch(new_host, gate, monkeypatch):
+    monkeypatch.setattr(scheduler, "_REGROUP_NS", PATIENCE * 10**9)
+    host, done = new_host(), []
+    network = host.add(load(NUMBER), name="m", carried=[SO_FAR], batching=Batching())
+
+    def go_on(run):
+        done.append(run)
+        if run.outputs["y"] > -1000:
+            network.submit(digit(1), sequence=run.sequence).add_done_callback(go_on)
+
+    gate.occupy(gate.add_to(host))
+    for _ in range(3):
+        network.submit(digit(1), sequence=network.open_sequence()).add_done_callback(go_on)
+    gate.open()
+    wait_for(lambda: len(done) == 12)
+    assert [run.merged for run in done] == [3] * 12
+
+
+def test_a_callback_may_wait_for_the_next_step(new_host, gate):
+    host, seen = new_host(), []
+    network = host.add(load(NUMBER), name="m", carried=[SO_FAR], batching=Batching())
+    gate.occupy(gate.add_to(host))
+    first = network.submit(digit(1), sequence=network.open_sequence())
+    first.add_done_callback(lambda run: seen.append(network.run(digit(2), sequence=run.sequence)["y"]))
+    gate.open()
+    wait_for(lambda: seen == [-12])
 
 
 def test_a_failed_batch_is_tried_again_without_counting_a_step_twice(add):

@@ -15,9 +15,9 @@ from foxfire.host.network import Network
 from foxfire.host.placing.placement import Placement, place
 from foxfire.host.placing.plan import PlanSource, parse_plan
 from foxfire.host.running.batching import Batcher, Batching, StackedRows, SteppedSequences
+from foxfire.host.running.itinerary import CompiledPartition
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
-from foxfire.host.running.route import CompiledPartition
 from foxfire.host.running.run import Run
 from foxfire.host.running.scheduler import Scheduler
 from foxfire.host.running.sequence import RunSequence

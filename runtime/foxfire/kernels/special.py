@@ -3,6 +3,7 @@
 import numpy as np
 
 from foxfire.dtypes import Array
+from foxfire.forking import import_module
 from foxfire.kernels.common import in_float32
 from foxfire.kernels.registry import kernel
 
@@ -19,9 +20,8 @@ _BLOCK = 1 << 15
 @in_float32
 def erf(x: Array) -> Array:
     if x.dtype != np.float32:
-        import scipy.special  # Exact, but slow to import and to run.
-
-        return np.asarray(scipy.special.erf(x)).astype(x.dtype, copy=False)
+        special = import_module("scipy.special")  # Exact, but slow to import and to run.
+        return np.asarray(special.erf(x)).astype(x.dtype, copy=False)
     flat, y = x.reshape(-1), np.empty(x.size, np.float32)
     for start in range(0, x.size, _BLOCK):
         block, result = flat[start : start + _BLOCK], y[start : start + _BLOCK]

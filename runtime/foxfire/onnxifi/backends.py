@@ -27,7 +27,7 @@ _DEVICE_TYPE_CPU = 0x08
 _CAPABILITIES = 0x01 | 0x02 | 0x04 | 0x08 | 0x10
 
 
-class Backend(Resource):
+class InitializedBackend(Resource):
     def __init__(self, properties: Mapping[int, int]) -> None:
         super().__init__()
         _check_properties("backend", properties, _BACKEND_PROPERTIES)

@@ -14,7 +14,7 @@ from foxfire.forking import fork_safe_lock
 
 
 @dataclass(frozen=True)
-class Bounds:
+class HandleLimits:
     """In process there are none: the caller owns what it has not released."""
 
     max_graphs: int = sys.maxsize

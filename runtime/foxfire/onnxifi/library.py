@@ -12,12 +12,12 @@ from foxfire.graph.function import Function
 from foxfire.graph.loader import Source, load
 from foxfire.host.manager import HostManager, Network
 from foxfire.host.placing.plan import PlanSource, parse_plan
-from foxfire.onnxifi.backends import EXTENSIONS, Backend, backend_info, traces_every_run
+from foxfire.onnxifi.backends import EXTENSIONS, InitializedBackend, backend_info, traces_every_run
 from foxfire.onnxifi.binding import Binding
 from foxfire.onnxifi.constants import EventState
 from foxfire.onnxifi.events import Event
 from foxfire.onnxifi.graphs import Graph, RunEvent, RunOptions
-from foxfire.onnxifi.handles import Bounds, HandleTable, Holdings
+from foxfire.onnxifi.handles import HandleLimits, HandleTable, Holdings
 from foxfire.onnxifi.options import Options
 from foxfire.onnxifi.quantized import Scales, find_scales
 from foxfire.onnxifi.weights import supply_weights
@@ -33,15 +33,15 @@ NETWORK_NAME = "onnxifi"
 class Library:
     """A caller that `lends` its arrays promises not to change them, which saves copying them."""
 
-    def __init__(self, options: Options, bounds: Bounds | None = None, *, lends: bool = False) -> None:
+    def __init__(self, options: Options, bounds: HandleLimits | None = None, *, lends: bool = False) -> None:
         self._options = options
-        self._bounds = bounds = bounds or Bounds()
+        self._bounds = bounds = bounds or HandleLimits()
         self._lends = lends
         self._id = f"id-{secrets.token_hex(16)}"
         self._holdings = Holdings(bounds.max_held_bytes)
         self._served_scales: weakref.WeakKeyDictionary[Network, Scales] = weakref.WeakKeyDictionary()
         lifetime = bounds.handle_seconds
-        self.backends = HandleTable[Backend](
+        self.backends = HandleTable[InitializedBackend](
             "backend", Status.INVALID_BACKEND, "max_events", bounds.max_events, lifetime
         )
         self.graphs = HandleTable[Graph]("graph", Status.INVALID_GRAPH, "max_graphs", bounds.max_graphs, lifetime)
@@ -83,7 +83,7 @@ class Library:
 
     def init_backend(self, backend_id: str, properties: Mapping[int, int] | None = None) -> str:
         self._host_of(backend_id)
-        return self.backends.add(Backend(properties or {}))
+        return self.backends.add(InitializedBackend(properties or {}))
 
     def release_backend(self, backend: str) -> None:
         owner = self.backends.get(backend)
@@ -215,8 +215,8 @@ class Library:
         """A graph without a handle, for one call, on a network that someone else owns."""
         return Graph(network, self._served_scales[network], self._holdings, lends=self._lends)
 
-    def _backend(self, handle: str) -> Backend:
-        return self.backends.get(handle) if handle else Backend({})
+    def _backend(self, handle: str) -> InitializedBackend:
+        return self.backends.get(handle) if handle else InitializedBackend({})
 
     def _host_of(self, backend_id: str) -> HostManager:
         if backend_id not in ("", self._id):

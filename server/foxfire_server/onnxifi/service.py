@@ -6,7 +6,7 @@ from typing import Any
 
 from foxfire.host.manager import HostManager
 from foxfire.onnxifi.graphs import RunEvent
-from foxfire.onnxifi.handles import Bounds
+from foxfire.onnxifi.handles import HandleLimits
 from foxfire.onnxifi.library import Library
 from foxfire.onnxifi.options import Options
 from foxfire_proto.messages import SERVICE, parse, pb
@@ -31,7 +31,9 @@ class OnnxifiService:
     """Make it before any model is loaded."""
 
     def __init__(self, door: Door, host: HostManager, repository: Repository, settings: OnnxifiSettings) -> None:
-        bounds = Bounds(settings.max_graphs, settings.max_events, settings.max_held_bytes, settings.handle_seconds)
+        bounds = HandleLimits(
+            settings.max_graphs, settings.max_events, settings.max_held_bytes, settings.handle_seconds
+        )
         self._settings = settings
         self._library = Library(Options(host), bounds, lends=True)
         self._door = door

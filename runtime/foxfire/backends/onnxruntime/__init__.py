@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from foxfire.backends.onnxruntime.executable import Steps
+from foxfire.backends.onnxruntime.executable import SessionChain
 from foxfire.backends.onnxruntime.sessions import Runtime
 from foxfire.backends.onnxruntime.support import Prober
 from foxfire.backends.protocol import Assessment, Executable
@@ -34,7 +34,7 @@ class OnnxRuntime:
         return Assessment(verdicts, sum(tensor.size * numpy_type(tensor.dtype).itemsize for tensor in tensors))
 
     def compile(self, function: Function) -> Executable:
-        return Steps(self._runtime, function)
+        return SessionChain(self._runtime, function)
 
 
 def create(threads: int, options: Mapping[str, str]) -> OnnxRuntime:

@@ -22,7 +22,7 @@ from foxfire.tracing import TraceLevel
 
 
 @dataclass(frozen=True)
-class _Step:
+class _SessionCall:
     """`inputs` and `outputs` map the session's own names to those in the partition."""
 
     session: Any
@@ -33,10 +33,10 @@ class _Step:
     span_args: dict[str, str]
 
 
-class Steps:
+class SessionChain:
     def __init__(self, runtime: Runtime, function: Function) -> None:
         self._runtime = runtime
-        self._steps: list[_Step] = []
+        self._calls: list[_SessionCall] = []
         self._constants: dict[str, Array] = {}
         shapes = analyze(function)
         cuts = Cuts(function, shapes)
@@ -47,24 +47,24 @@ class Steps:
                     self._add_engine(node, open_engine(node, function, shapes))
             else:
                 self._add_stretch(nodes, cuts.cut(nodes))
-        given = {name for step in self._steps for name in step.outputs.values()}
+        given = {name for call in self._calls for name in call.outputs.values()}
         if rest := [value for value in function.graph.outputs if value.name not in given]:
             self._add_stretch([], cuts.between([], rest))
 
     def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
         values, held = {**self._constants, **inputs}, 0
-        for step in self._steps:
-            feed = {own: values[name] for own, name in step.inputs.items()}
+        for call in self._calls:
+            feed = {own: values[name] for own, name in call.inputs.items()}
             start_ns = time.monotonic_ns()
             try:
-                results = self._runtime.run(step.session, feed, list(step.outputs), context)
+                results = self._runtime.run(call.session, feed, list(call.outputs), context)
             except FoxfireError as error:
                 context.raise_if_cancelled()
-                raise error.within(step.where) from None
+                raise error.within(call.where) from None
             finally:
                 if context.trace is not None:
-                    context.trace.add(step.name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), step.span_args)
-            values.update(zip(step.outputs.values(), results, strict=True))
+                    context.trace.add(call.name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), call.span_args)
+            values.update(zip(call.outputs.values(), results, strict=True))
             held += sum(getattr(each, "nbytes", 0) for each in results)
             context.claim_memory(held)
         return {name: values[name] for name in outputs}
@@ -75,13 +75,13 @@ class Steps:
         outputs = dict(zip([spec.name for spec in embedded.outputs], _names(node.outputs), strict=True))
         self._constants |= {str(each.name): each.const_value.numpy() for each in values if each.const_value is not None}
         session, args = self._open(embedded, place(node)), _span_args(node.op_type, [node])
-        self._steps.append(_Step(session, inputs, outputs, origins(node)[0], place(node), args))
+        self._calls.append(_SessionCall(session, inputs, outputs, origins(node)[0], place(node), args))
 
     def _add_stretch(self, nodes: Sequence[ir.Node], piece: Function) -> None:
         inputs, outputs = ({spec.name: spec.name for spec in specs} for specs in (piece.inputs, piece.outputs))
         where = f"the partition from {place(nodes[0])}" if nodes else "the model's outputs"
         session, args = self._open(piece, where), _span_args("OnnxRuntime", nodes)
-        self._steps.append(_Step(session, inputs, outputs, "onnxruntime", where, args))
+        self._calls.append(_SessionCall(session, inputs, outputs, "onnxruntime", where, args))
 
     def _open(self, function: Function, where: str) -> Any:
         try:

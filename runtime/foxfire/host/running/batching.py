@@ -13,7 +13,7 @@ from foxfire.host.devices.device import DeviceContext
 from foxfire.values import DeviceTensor, PlacedValue, move, view_along
 
 # All the inputs of one run, its sequence's state among them.
-Feed: TypeAlias = Mapping[str, Any]
+RunInputs: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Batcher(Protocol):
     @property
     def settings(self) -> Batching: ...
 
-    def classify(self, feed: Feed) -> tuple[int, Hashable | None]:
+    def classify(self, feed: RunInputs) -> tuple[int, Hashable | None]:
         """How much of `max_batch_size` a run takes, and a key that it shares with those it may join, or None."""
 
-    def join(self, name: str, feeds: Sequence[Feed], context: DeviceContext) -> PlacedValue:
+    def join(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
         """The batch's input `name`: on the host, or in a tensor that `context` allocated."""
 
-    def split(self, name: str, value: PlacedValue, feeds: Sequence[Feed]) -> Sequence[PlacedValue]:
+    def split(self, name: str, value: PlacedValue, feeds: Sequence[RunInputs]) -> Sequence[PlacedValue]:
         """Each run's part of the batch's output `name`. They may be views."""
 
 
@@ -53,7 +53,7 @@ class StackedRows:
         self._stacked = [spec.name for spec in inputs if spec.required]
         self._defaults = dict(defaults)
 
-    def classify(self, feed: Feed) -> tuple[int, Hashable | None]:
+    def classify(self, feed: RunInputs) -> tuple[int, Hashable | None]:
         shapes = [getattr(feed[name], "shape", ()) for name in self._stacked]
         rows = shapes[0][0] if shapes[0] else 1
         overrides = self._defaults and any(feed[name] is not value for name, value in self._defaults.items())
@@ -61,10 +61,10 @@ class StackedRows:
             return rows, None
         return rows, tuple([shape[1:] for shape in shapes])
 
-    def join(self, name: str, feeds: Sequence[Feed], context: DeviceContext) -> PlacedValue:
+    def join(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
         return self._defaults[name] if name in self._defaults else np.concatenate([feed[name] for feed in feeds])
 
-    def split(self, name: str, value: PlacedValue, feeds: Sequence[Feed]) -> Sequence[PlacedValue]:
+    def split(self, name: str, value: PlacedValue, feeds: Sequence[RunInputs]) -> Sequence[PlacedValue]:
         spans = self._spans(feeds)
         rows = spans[-1][1]
         if isinstance(value, list) and len(value) == rows:
@@ -73,7 +73,7 @@ class StackedRows:
             return [view_along(value, 0, start, stop) for start, stop in spans]
         raise FoxfireError(Status.MISMATCHING_SHAPE, f"output {name!r} does not have the batch's {rows} rows")
 
-    def _spans(self, feeds: Sequence[Feed]) -> list[tuple[int, int]]:
+    def _spans(self, feeds: Sequence[RunInputs]) -> list[tuple[int, int]]:
         rows = [feed[self._stacked[0]].shape[0] for feed in feeds]
         return list(itertools.pairwise(itertools.accumulate(rows, initial=0)))
 
@@ -87,7 +87,7 @@ class SteppedSequences(StackedRows):
         super().__init__(settings, inputs, defaults)
         self._carried = frozenset(carried)
 
-    def join(self, name: str, feeds: Sequence[Feed], context: DeviceContext) -> PlacedValue:
+    def join(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
         if name not in self._carried:
             return super().join(name, feeds, context)
         memory, spans, first = context.device.memory, self._spans(feeds), feeds[0][name]

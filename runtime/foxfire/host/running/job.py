@@ -14,7 +14,7 @@ from typing import Any
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.device import DeviceContext, DeviceManager
 from foxfire.host.running.batching import Batcher
-from foxfire.host.running.route import CompiledPartition, Leg, Route
+from foxfire.host.running.itinerary import CompiledPartition, Itinerary, Leg
 from foxfire.host.running.run import Run
 from foxfire.tracing import Trace, TraceLevel
 from foxfire.values import HOST_MEMORY, PlacedValue, to_host
@@ -31,10 +31,10 @@ class Job:
     If it is over without an `error`, `answers` has each run's outputs, and each run's sequence has its state staged.
     """
 
-    def __init__(self, runs: list[Run], route: Route, batcher: Batcher | None) -> None:
+    def __init__(self, runs: list[Run], itinerary: Itinerary, batcher: Batcher | None) -> None:
         self.runs = runs
-        self.route = route
-        self.ready = list(route.roots)
+        self.itinerary = itinerary
+        self.ready = list(itinerary.roots)
         self.computing: dict[CompiledPartition, DeviceContext] = {}
         self.error: FoxfireError | None = None
         self._finished: set[CompiledPartition] = set()
@@ -42,7 +42,7 @@ class Job:
         if len(runs) == 1:
             self._batcher, self.rows, self.trace = None, runs[0].rows, runs[0].trace
             self._feeds = [runs[0].feed()]
-            self._is_plain = len(route.legs) == 1 and self.trace is None and runs[0].sequence is None
+            self._is_plain = len(itinerary.legs) == 1 and self.trace is None and runs[0].sequence is None
             self.answers: list[dict[str, Any]] = [{}]
         else:
             self._batcher, self.rows = batcher, sum([run.rows for run in runs])
@@ -63,7 +63,7 @@ class Job:
         return context
 
     def compute(self, partition: CompiledPartition) -> Outcome:
-        context, leg = self.computing[partition], self.route.legs[partition]
+        context, leg = self.computing[partition], self.itinerary.legs[partition]
         device = context.device
         try:
             if self._is_plain and device.memory is HOST_MEMORY:  # Most runs have nothing to join, move, time or keep.
@@ -81,7 +81,7 @@ class Job:
         del self.computing[partition]
         if isinstance(outcome, FoxfireError):
             self.stop(outcome)
-        elif self.error is None and len(self.route.legs) > 1:
+        elif self.error is None and len(self.itinerary.legs) > 1:
             self._move_past(partition, outcome)
 
     def stop(self, cause: FoxfireError) -> None:
@@ -105,7 +105,7 @@ class Job:
             answers.clear()
 
     def _move_past(self, partition: CompiledPartition, outputs: dict[str, PlacedValue]) -> None:
-        legs, readers = self.route.legs, self.route.readers
+        legs, readers = self.itinerary.legs, self.itinerary.readers
         self._finished.add(partition)
         self._between.update({name: value for name, value in outputs.items() if name in readers})
         for name in legs[partition].from_parents:

@@ -11,12 +11,12 @@ from foxfire.host.binder import Binder
 from foxfire.host.carried import StateSpec
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.running.batching import Batcher
+from foxfire.host.running.itinerary import CompiledPartition, Itinerary
 from foxfire.host.running.job import Job
-from foxfire.host.running.route import CompiledPartition, Route
 from foxfire.host.running.run import Run
 from foxfire.host.running.turns import Turns
 
-_CACHED_ROUTES = 64
+_CACHED_ITINERARIES = 64
 _rank = operator.attrgetter("priority", "has_yielded", "id")
 
 
@@ -48,7 +48,9 @@ class Lane:
         self.max_queue = max_queue
         self.delay_ns = int(batcher.settings.max_delay * 1e9) if batcher else 0
         carried = {state.output for state in states}
-        self.route = functools.lru_cache(_CACHED_ROUTES)(functools.partial(Route, self.partitions, carried))
+        self.itinerary = functools.lru_cache(_CACHED_ITINERARIES)(
+            functools.partial(Itinerary, self.partitions, carried)
+        )
         self._devices = {device for partition in partitions for device in partition.executables}
         # Enough jobs to keep every device of a pipeline busy; more would only pile up values between its partitions.
         self._max_jobs = 1 + sum(device.spec.runs for device in self._devices)
@@ -61,6 +63,7 @@ class Lane:
         self.jobs: list[Job] = []
         self.job_of: dict[Run, Job] = {}  # A run that has left its batch early is in a job's `runs`, but not here.
         self.unfinished: set[Run] = set()
+        self.paused_until_ns = 0  # No run leaves the queue before then.
 
     @property
     def depth(self) -> int:
@@ -95,7 +98,7 @@ class Lane:
 
     def offer_alone(self, run: Run) -> Offer | None:
         """The one way to start a run that has no other beside it, if there is just one and it need not wait."""
-        roots = self.route(run.requested).roots
+        roots = self.itinerary(run.requested).roots
         if len(roots) > 1 or self.states or self.delay_ns or run.expires_ns <= run.queued_ns:
             return None
         device = roots[0].idle_device()
@@ -109,7 +112,7 @@ class Lane:
             if companions := self._take_companions(first, now):
                 runs += companions
                 requested = tuple(sorted({name for run in runs for name in run.requested}))
-        job = Job(runs, self.route(requested), self.batcher)
+        job = Job(runs, self.itinerary(requested), self.batcher)
         self.jobs.append(job)
         for run in runs:
             self.job_of[run] = job
@@ -117,13 +120,13 @@ class Lane:
 
     def unload(self) -> None:
         self.partitions.clear()
-        self.route.cache_clear()
+        self.itinerary.cache_clear()
 
     def _offer_waiting(self, now: int) -> Offer | None:
-        if not any(device.free_slots > 0 for device in self._devices):
+        if now < self.paused_until_ns or not any(device.free_slots > 0 for device in self._devices):
             return None
         for run in self._due(now):
-            for partition in self.route(run.requested).roots:
+            for partition in self.itinerary(run.requested).roots:
                 if device := _idle_device(partition, run):
                     return Offer(run, None, partition, device)
             if run.sequence is None:  # Only a sequence that is pinned to a busy replica may be overtaken.

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.device import DeviceContext
+from foxfire.host.running.itinerary import CompiledPartition
 from foxfire.host.running.job import Job, Outcome
 from foxfire.host.running.lane import Lane, Offer
-from foxfire.host.running.route import CompiledPartition
 from foxfire.host.running.run import Run
 from foxfire.host.running.sequence import RunSequence
 from foxfire.host.running.threads import Alarm, Workers
@@ -21,6 +21,8 @@ from foxfire.host.running.threads import Alarm, Workers
 PATIENCE = 16
 # Looking for idle sequences takes time in proportion to all of them, so it is not done for each one.
 _SWEEP_INTERVAL_NS = 100_000_000
+# The longest that a queue waits for the callbacks of a step of sequences, any of which may block.
+_REGROUP_NS = 50_000_000
 
 Ended = list[tuple[Lane, Run]]
 
@@ -273,13 +275,30 @@ class Scheduler:
             task = self._finish(thread, task, outcome)
 
     def _finish(self, thread: int, task: Task, outcome: Outcome) -> Task | None:
+        lane, job = task.lane, task.job
         self._computing.pop(thread, None)
         with self.lock:
             self._complete(task, outcome)
-            following = self._dispatch(None if self._ended or task.job.error else task.job.runs[0])
+            # Callbacks start their sequences' next steps one by one. Were the first to leave the queue at once, the
+            # sequences would take turns in two batches from then on.
+            regroups = lane.states and lane.batcher is not None and job.over
+            if regroups:
+                lane.paused_until_ns = time.monotonic_ns() + _REGROUP_NS
+                if lane.waiting:
+                    self._alarm.set(lane.paused_until_ns)
+            following = self._dispatch(None if self._ended or job.error else job.runs[0])
             ended = self._take_ended()
         self._deliver(ended)
+        if regroups:
+            self._resume(lane)
         return following
+
+    def _resume(self, lane: Lane) -> None:
+        with self.lock:
+            lane.paused_until_ns = 0
+            self._dispatch()
+            ended = self._take_ended()
+        self._deliver(ended)
 
     def _complete(self, task: Task, outcome: Outcome) -> None:
         task.job.end(task.partition, outcome)
@@ -395,8 +414,8 @@ class Scheduler:
 
     def _set_alarm(self, lane: Lane, run: Run, now: int) -> None:
         """For when the run expires, yields its place, or has been held back for a batch long enough."""
-        batch_due_ns = run.queued_ns + lane.delay_ns
-        self._alarm.set(min(run.expires_ns, run.yields_ns, batch_due_ns if batch_due_ns > now else math.inf))
+        ends_of_holds = [each for each in (run.queued_ns + lane.delay_ns, lane.paused_until_ns) if each > now]
+        self._alarm.set(min(run.expires_ns, run.yields_ns, *ends_of_holds))
 
     def _sweep_at(self, when_ns: float) -> None:
         self._sweep_ns = min(self._sweep_ns, when_ns)

@@ -15,7 +15,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.host.binder import conform, list_names
 from foxfire.host.carried import StateSpec
 from foxfire.host.devices.device import DeviceManager
-from foxfire.host.running.route import CompiledPartition
+from foxfire.host.running.itinerary import CompiledPartition
 from foxfire.limits import LIMITS, check_tensor_size
 from foxfire.values import DeviceTensor, PlacedValue, Tensor, move, view_along
 
@@ -27,7 +27,7 @@ class _Holding:
     device: DeviceManager
 
 
-class _State(NamedTuple):
+class _StateTensor(NamedTuple):
     """`value` is the front of `block`, or all of it."""
 
     value: Tensor
@@ -58,8 +58,8 @@ class RunSequence:
                 if partition not in self.pins:
                     self.pins[partition] = min(partition.executables, key=DeviceManager.state_load)
             self._homes[spec.input] = self.pins[users[0]]
-        self._committed: dict[str, _State] = {}
-        self._staged: dict[str, _State] = {}
+        self._committed: dict[str, _StateTensor] = {}
+        self._staged: dict[str, _StateTensor] = {}
         self._holdings: set[_Holding] = set()
 
     def fill(self, initial: Mapping[str, Any], room: int) -> None:
@@ -100,7 +100,7 @@ class RunSequence:
                 elif spec.output in owned:
                     holding = self._hold(spec, value.nbytes, leave_working=False)
                     value = move(value, holding.device.memory)
-                    state = _State(value, value, holding)
+                    state = _StateTensor(value, value, holding)
                 else:
                     state = self._copy_of(spec, value, 0, leave_working=False)
             except FoxfireError as error:
@@ -121,7 +121,7 @@ class RunSequence:
         self._committed = {}
         self.drop_staged()
 
-    def _extended(self, spec: StateSpec, axis: int, new: Tensor, total_bytes: int) -> _State:
+    def _extended(self, spec: StateSpec, axis: int, new: Tensor, total_bytes: int) -> _StateTensor:
         """The state with `new` behind it. `total_bytes` is about what all of the sequence's states will take."""
         state = self._committed[spec.input]
         shape = state.value.shape
@@ -140,7 +140,7 @@ class RunSequence:
         memory.copy(move(new, memory), view_along(state.block, axis, start, stop))
         return state._replace(value=view_along(state.block, axis, 0, stop))
 
-    def _copy_of(self, spec: StateSpec, value: Tensor, room: int, *, leave_working: bool) -> _State:
+    def _copy_of(self, spec: StateSpec, value: Tensor, room: int, *, leave_working: bool) -> _StateTensor:
         axis, shape = spec.axis, value.shape
         if axis is not None:
             shape = _resized(shape, axis, max(room, shape[axis]))
@@ -151,7 +151,7 @@ class RunSequence:
         front = block if axis is None else view_along(block, axis, 0, value.shape[axis])
         if value.nbytes:
             memory.copy(move(value, memory), front)
-        return _State(front, block, holding)
+        return _StateTensor(front, block, holding)
 
     def _hold(self, spec: StateSpec, nbytes: int, *, leave_working: bool) -> _Holding:
         holding = _Holding(self._homes[spec.input])

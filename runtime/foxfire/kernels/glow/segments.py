@@ -7,6 +7,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import import_module
 from foxfire.kernels.checks import check_range, check_rank, check_shape, check_type
 from foxfire.kernels.common import HALF_TYPES, full, invalid_value, mismatch, widen, zero_of
 from foxfire.kernels.glow import FLOATS, INTEGERS, foxfire_kernel
@@ -35,8 +36,7 @@ def checked_lengths(lengths: Array, total: int | None = None) -> Array:
 
 def sum_segments(x: Array, lengths: Array, rows: Array | None = None, weights: Array | None = None) -> Array:
     """Sum consecutive segments of x[rows] * weights, and round once to x's type. The arguments are trusted."""
-    from scipy.sparse import csr_array
-
+    csr_array = import_module("scipy.sparse").csr_array
     rows, shape = np.arange(len(x)) if rows is None else rows, (len(lengths), *x.shape[1:])
     if x.dtype in HALF_TYPES:
         check_tensor_size((len(rows), *x.shape[1:]), 4)

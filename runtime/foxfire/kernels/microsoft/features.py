@@ -6,6 +6,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import import_module
 from foxfire.kernels.checks import check_rank, check_shape, check_type
 from foxfire.kernels.common import check_choice, full
 from foxfire.kernels.microsoft import microsoft_kernel
@@ -78,10 +79,8 @@ def murmur_hash3(x: Array, *, positive: int = 1, seed: int = 0) -> Array:
 
 @microsoft_kernel("CDist")
 def cdist(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
-    from scipy.spatial import distance
-
     check_choice("metric", metric, ("euclidean", "sqeuclidean"))
     check_rank("A", a, 2)
     check_shape("B", b, None, a.shape[1])
     check_tensor_size((len(a), len(b)), 8)
-    return distance.cdist(a, b, metric).astype(a.dtype)
+    return import_module("scipy.spatial.distance").cdist(a, b, metric).astype(a.dtype)

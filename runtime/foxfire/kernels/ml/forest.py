@@ -8,6 +8,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import import_module
 from foxfire.kernels.checks import check_parallel
 from foxfire.kernels.common import check_choice, full
 from foxfire.kernels.ragged import joined_ranges, run_starts
@@ -50,8 +51,7 @@ class Forest:
     aggregate: str
 
     def __post_init__(self) -> None:
-        from scipy.sparse import coo_array, csgraph
-
+        coo_array, csgraph = import_module("scipy.sparse").coo_array, import_module("scipy.sparse.csgraph")
         check_choice("aggregate_function", self.aggregate, AGGREGATES)
         _check_numbers("target", self.vote_targets, self.targets)
         _check_numbers("feature", self.features, 2**31 - 1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import import_module
 from foxfire.kernels.activations import sigmoid, softmax
 from foxfire.kernels.checks import check_rank
 from foxfire.kernels.common import check_choice
@@ -21,9 +22,7 @@ def _softmax_of_nonzero(scores: Array) -> Array:
 
 
 def _probit(scores: Array) -> Array:
-    import scipy.special
-
-    return scipy.special.ndtri(scores)
+    return import_module("scipy.special").ndtri(scores)
 
 
 # In the order of TreeEnsemble's numbers for them.

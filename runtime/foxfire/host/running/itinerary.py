@@ -36,7 +36,7 @@ class CompiledPartition:
 
 @dataclass
 class Leg:
-    """One partition's part in a route: where its inputs come from, and who wants the outputs that it `gives`."""
+    """One partition's part in an itinerary: where its inputs come from, and who wants the outputs that it `gives`."""
 
     gives: tuple[str, ...]
     from_callers: tuple[str, ...]
@@ -47,7 +47,7 @@ class Leg:
     children: list[CompiledPartition]
 
 
-class Route:
+class Itinerary:
     """The partitions that the `carried` and the `requested` outputs depend on.
 
     `readers` has the partitions that read each value which crosses a cut.
