@@ -1,7 +1,9 @@
 """Carried state, on a device with its own memory and on both that use the host's."""
 
 import multiprocessing
+import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -412,3 +414,28 @@ def test_a_sequence_that_is_misused_is_refused(new_host, monkeypatch):
     for words, error in errors.items():
         assert words in error.message
     assert host.devices[0].state_bytes == 4
+
+
+def test_under_mixed_load_a_state_holds_exactly_the_steps_that_succeeded(new_host):
+    host = new_host("card:runs=2,ops=Gather", "interpreter:runs=2")
+    network = host.add(load(CACHE), name="m", carried=[PAST], batching=Batching(max_batch_size=4))
+    loaded = [device.used_bytes for device in host.devices]
+
+    def converse(seed):
+        chance, sequence, steps = random.Random(seed), network.open_sequence(), []
+        for _ in range(40):
+            value = chance.choice([*range(10), 99])
+            steps.append((value, network.submit(tokens(value), sequence=sequence, priority=chance.randrange(2))))
+            steps[-1][1].wait(chance.random() / 2000)
+            if chance.random() < 0.3:
+                chance.choice(steps[-3:])[1].cancel()
+        statuses([run for _, run in steps])
+        kept = [(value, run.outputs["y"].flat[0]) for value, run in steps if run.error is None]
+        assert state(sequence)["past"][0][0] == [value for value, _ in kept]
+        assert [total for _, total in kept] == np.cumsum([value for value, _ in kept]).tolist()
+        network.close_sequence(sequence)
+        return len(kept)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sum(pool.map(converse, range(6))) > 100
+    wait_for(lambda: [device.used_bytes for device in host.devices] == loaded)
