@@ -57,6 +57,8 @@ def test_what_no_kernel_accepts_is_still_refused():
         session.run(None, {"x": ones(1, 1, 2)})
 
 
-def test_a_sum_of_very_many_inputs_loads():
-    model = parse_model(f"g (float[3] x) => (y) {{ y = Sum({', '.join(['x'] * 2000)}) }}")
+@pytest.mark.parametrize("nodes", [1, 20])
+def test_sums_of_very_many_inputs_load(nodes):
+    sums = " ".join(f"s{index + 1} = Sum(s{index}{', x' * (2000 // nodes)})" for index in range(nodes))
+    model = parse_model(f"g (float[3] x) => (y) {{ s0 = Sub(x, x) {sums} y = Abs(s{nodes}) }}")
     np.testing.assert_array_equal(foxfire.Session(model, threads=1).run(None, {"x": ones(3)})[0], 2000 * ones(3))

@@ -118,7 +118,7 @@ def test_functions_without_end_are_refused(client, cause):
         run(client, model("y = test.F0(x)", functions))
 
 
-def test_arithmetic_on_dimensions_may_grow_without_bound(client, backend):
+def test_arithmetic_on_dimensions_may_grow_without_bound(client):
     squares = " ".join(f"d{i + 1} = Mul(d{i}, e{i}) e{i + 1} = Add(d{i}, e{i})" for i in range(60))
     text = f"""g (float[A,B] x, int64[2] n) => (y) {{
         d0 = Shape<end = 1>(x) e0 = Shape<start = 1>(x) {squares} y = Abs(e60)
@@ -126,11 +126,7 @@ def test_arithmetic_on_dimensions_may_grow_without_bound(client, backend):
     d, e = np.ones((2, 1), np.int64)
     for _ in range(60):
         d, e = d * e, d + e
-    if backend == "interpreter":
-        assert run(client, parse_model(text))["y"] == abs(e)
-    else:  # It plans with these numbers as sizes, which must not wrap.
-        with pytest.raises(FoxfireError, match="overflows its integer type"):
-            run(client, parse_model(text))
+    assert run(client, parse_model(text))["y"] == abs(e)
 
 
 def test_a_pattern_that_backtracks_does_not_hold_the_server(client):

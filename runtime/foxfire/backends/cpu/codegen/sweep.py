@@ -83,15 +83,15 @@ class _Row:
             if instruction.op in REDUCTIONS:
                 self.uniform[index] = self._reduce(instruction)
             elif self._is_uniform(instruction):
-                self.uniform[index] = self._evaluate(index, self.k.constant(0), 1, {})
+                self.uniform[index] = self._evaluate(index, self.k.constant(0), 1)
         result, kind = len(self.code) - 1, TYPES[self.code[-1].dtype]
         start, step = (self.source, kind.size) if self.sweep.out is None else (self.out, self.sweep.out.step)
         assert start is not None
         if _is_fixed(step, 0):
-            self.k.store(start, self._evaluate(result, self.k.constant(0), 1, {}).to(kind.stored))
+            self.k.store(start, self._evaluate(result, self.k.constant(0), 1).to(kind.stored))
             return
         for column, lanes in columns(self.k, 0, self.count, self.sweep.even):
-            value = self._evaluate(result, column, lanes, {}).splat(lanes).to(kind.stored)
+            value = self._evaluate(result, column, lanes).splat(lanes).to(kind.stored)
             if lanes == 1 or _is_fixed(step, kind.size):
                 self.k.store(start + column * step, value)
             else:
@@ -117,7 +117,7 @@ class _Row:
             widths = [4 * k.lanes] * (not self.code[index].inputs) + [k.lanes] + [1] * (not self.sweep.even)
             parts = {lanes: k.variable(identity.splat(lanes)) for lanes in widths}
             for column, lanes in _in_widths(k, block, k.min(block + _SUM_BLOCK, self.count), widths):
-                value = self._evaluate(index, column, lanes, {}).splat(lanes)
+                value = self._evaluate(index, column, lanes).splat(lanes)
                 parts[lanes].set(combine(parts[lanes].get(), value))
                 if keep is not None:
                     k.store(keep + column * kind.size, value.to(kind.stored))
@@ -127,11 +127,17 @@ class _Row:
             self.kept[index] = keep
         return kind.narrowed(total.get())
 
-    def _evaluate(self, index: int, column: Val, lanes: int, known: dict[int, Val]) -> Val:
-        if index in self.uniform:
-            return self.uniform[index]
-        if index not in known:
-            known[index] = self._compute(index, column, lanes, known)
+    def _evaluate(self, index: int, column: Val, lanes: int) -> Val:
+        """An instruction, after those that it needs. A formula can be deeper than Python's stack."""
+        known, pending = dict(self.uniform), [index]
+        while index not in known:
+            current = pending[-1]
+            inputs = () if current in self.kept else self.code[current].inputs
+            missing = next((each for each in inputs if each not in known), None)
+            if missing is None:
+                known[pending.pop()] = self._compute(current, column, lanes, known)
+            else:
+                pending.append(missing)
         return known[index]
 
     def _compute(self, index: int, column: Val, lanes: int, known: dict[int, Val]) -> Val:
@@ -144,7 +150,7 @@ class _Row:
             return self.k.constant(detail, kind.held)
         if op == "position":
             return self.starts[detail] + self._ramp(column, lanes) * self.sweep.operands[detail].step
-        values = [self._evaluate(each, column, lanes, known) for each in inputs]
+        values = [known[each] for each in inputs]
         if op == "load":
             return kind.from_memory(self._load(detail, dtype, values, column, lanes))
         return kind.narrowed(kind.cast(values[0]) if op == "cast" else OPERATIONS[op](*values))
