@@ -50,11 +50,21 @@ def test_any_text_reads_as_it_does_whole():
             assert whole(json_text.parse(data)) == expected, text
 
 
+def test_no_call_of_the_parser_gets_more_than_a_step(monkeypatch):
+    value = {"a": [[[index, "]"] for index in range(40)]] * 3, **{f"key {index}": [index] for index in range(40)}}
+    lengths, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text: lengths.append(len(text)) or loads(text))
+    assert whole(json_text.parse(json.dumps(value).encode())) == value
+    assert max(lengths) <= 24 + 2
+
+
 def test_a_fault_is_placed_in_the_whole_text():
     with refused(Status.INVALID_VALUE, "line 31 column 1"):
         list(json_text.parse(b"[" + b"1,\n" * 30 + b"x, 2]"))
 
 
 @pytest.mark.parametrize("size", [0, 1, 3, 7])
-def test_elements_are_written_as_one_array(size):
-    assert json.loads(b"".join(json_text.dump_elements(np.arange(size)))) == list(range(size))
+def test_elements_are_written_in_steps_as_one_array(size):
+    pieces = list(json_text.dump_elements(np.arange(size)))
+    assert json.loads(b"".join(pieces)) == list(range(size))
+    assert max(map(len, pieces)) <= len(",0,1,2")
