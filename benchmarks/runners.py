@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foxfire.dtypes import Array
-from foxfire_server.comparison import relative_error
+from foxfire_server.checking.comparison import relative_error
 
 Feed = dict[str, Array]
 Runner = Callable[[Feed], list[Any]]

@@ -23,7 +23,7 @@ from benchmarks.common import against, hardware, markdown_table
 from benchmarks.models import MODELS
 from foxfire.dtypes import Array
 from foxfire_proto.open_inference import messages
-from foxfire_server.comparison import TOLERANCE, relative_error
+from foxfire_server.checking.comparison import TOLERANCE, relative_error
 from tests.serving.wire import Stub, request
 from tests.support.server import Server, wait_until
 

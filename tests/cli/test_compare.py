@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from foxfire_server.comparison import relative_error
+from foxfire_server.checking.comparison import relative_error
 from foxfire_server.demo import MODEL
 
 CHAIN = """g ({type}[N,4] x) => ({type}[N,4] y) {{

@@ -5,7 +5,7 @@ import pytest
 
 from foxfire import Session, Status
 from foxfire.graph.loader import load
-from foxfire_server.samples import sample_inputs
+from foxfire_server.checking.samples import sample_inputs
 from tests.support.graphs import parse_model, refused
 
 TABLE = np.ones((2, 24), np.float32)

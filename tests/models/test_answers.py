@@ -9,7 +9,7 @@ from benchmarks import runners
 from benchmarks.decoding import Decoder
 from benchmarks.models import MODELS
 from benchmarks.models.inputs import images
-from foxfire_server.comparison import relative_error
+from foxfire_server.checking.comparison import relative_error
 from tests.support.graphs import run_model
 from tests.support.oracle import assert_model_matches
 

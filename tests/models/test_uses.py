@@ -9,7 +9,7 @@ from benchmarks.models import MODELS
 from benchmarks.models.inputs import images
 from foxfire import Status, quantization
 from foxfire_client import Client
-from foxfire_server.comparison import relative_error
+from foxfire_server.checking.comparison import relative_error
 from tests.support.server import Server
 
 pytestmark = pytest.mark.models

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.models import MODELS
 from benchmarks.models.inputs import images
 from foxfire_client import Client, Status
-from foxfire_server.comparison import relative_error
+from foxfire_server.checking.comparison import relative_error
 from tests.support.graphs import parse_model, refused, run_model
 from tests.support.server import Server
 

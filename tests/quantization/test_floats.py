@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from foxfire.quantization import convert
-from foxfire_server.comparison import relative_error
+from foxfire_server.checking.comparison import relative_error
 from foxfire_server.demo import MODEL, load_digits
 from tests.support.graphs import parse_model, run_model
 

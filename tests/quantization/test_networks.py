@@ -1,7 +1,7 @@
 import pytest
 
 from foxfire import quantization
-from foxfire_server.comparison import relative_error
+from foxfire_server.checking.comparison import relative_error
 from tests.quantization.networks import NETWORKS, Network
 from tests.support.graphs import run_model
 

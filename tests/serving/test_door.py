@@ -128,7 +128,7 @@ def test_a_stream_waits_for_its_reader_and_is_closed_if_it_stalls(open_ports):
     ports.pieces = pieces
     ports.get("/toy/stream")
     wait_until(lambda: progress.closed)
-    assert progress.pieces < 32 and ports.door.stalls.cut_off == 1
+    assert progress.pieces < 32 and ports.door.stalls.count == 1
     ports.wait_until_idle()
 
 
@@ -189,7 +189,7 @@ def test_clients_that_stall_are_cut_off(open_ports):
     ports, done = open_ports(max_stall_seconds=1, max_message_bytes=MIB), threading.Event()
     unread = ports.get(f"/toy/zeros/{24 * MIB}")
     calls = [ports.call_without_reading("Zeros", each) for each in (iter([b"%d" % MIB]), iter(done.wait, True))]
-    wait_until(lambda: ports.door.stalls.cut_off == 3)
+    wait_until(lambda: ports.door.stalls.count == 3)
     done.set()
     ports.wait_until_idle()
     with pytest.raises((http.client.IncompleteRead, ConnectionError)):

@@ -52,7 +52,7 @@ def command(
 ) -> None:
     """Compare two backends or two models, and name the first node that diverges. INPUT is as in run."""
     from foxfire.graph.loader import load
-    from foxfire_server.divergence import Side, default_tolerance, error_between, first_divergence
+    from foxfire_server.checking.divergence import Side, default_tolerance, error_between, first_divergence
 
     function = load(model)
     original = load(reference_model) if reference_model else function
@@ -87,7 +87,7 @@ def command(
 def _in_precision_of(function: "Function", feed: Mapping[str, Any]) -> dict[str, Any]:
     """A model converted to another float type may take its inputs in that type too."""
     from foxfire.dtypes import numpy_type
-    from foxfire_server.divergence import is_float
+    from foxfire_server.checking.divergence import is_float
 
     converted = dict(feed)
     for spec in function.inputs:

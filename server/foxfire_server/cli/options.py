@@ -65,8 +65,8 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
 def gather_inputs(function: "Function", inputs: Sequence[str], shapes: Shapes) -> dict[str, Any]:
     """Read the inputs that were named or, if none was, make some up and say so."""
     from foxfire.dtypes import describe
+    from foxfire_server.checking.samples import sample_inputs
     from foxfire_server.cli.values import read_inputs
-    from foxfire_server.samples import sample_inputs
 
     specs = function.inputs
     if inputs and shapes:

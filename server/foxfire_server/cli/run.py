@@ -51,10 +51,10 @@ def command(
     from foxfire.host.manager import HostManager
     from foxfire.host.placing.plan import read_plan
     from foxfire.observers.capture import MANIFEST, check_version
+    from foxfire_server.checking.divergence import default_tolerance
     from foxfire_server.cli.models import model_file
     from foxfire_server.cli.targets import check_targets
     from foxfire_server.cli.values import to_json
-    from foxfire_server.divergence import default_tolerance
 
     if save and save.suffix != ".npz":
         raise click.UsageError(f"--save writes .npz, got {str(save)!r}; for JSON use --json")
@@ -116,8 +116,8 @@ def _run(
 
 
 def _errors_against_saved(network: "Network", values: dict[str, Any], arguments: Sequence[str]) -> dict[str, float]:
+    from foxfire_server.checking.comparison import relative_error
     from foxfire_server.cli.values import read_data_set
-    from foxfire_server.comparison import relative_error
 
     if len(arguments) != 1 or not Path(arguments[0]).is_dir():
         return {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from foxfire_server.door.access import HostNames, Policy, Right
 from foxfire_server.door.budgets import Budgets, stopping
 from foxfire_server.door.metrics import Metrics
-from foxfire_server.door.shared_memory import Regions
+from foxfire_server.door.shared_memory import SharedRegions
 from foxfire_server.door.stalls import Stalls
 from foxfire_server.door.threads import RequestThreads
 from foxfire_server.door.visit import Visit
@@ -20,7 +20,7 @@ class Door:
         self.policy = Policy(settings.host, settings.infer_token, settings.load_token, settings.allow_open_loading)
         self.host_names = HostNames(settings.host, settings.allowed_host)
         self.budgets = Budgets.of(settings)
-        self.regions = Regions(settings.allow_shared_memory)
+        self.regions = SharedRegions(settings.allow_shared_memory)
         self.threads = RequestThreads()
         self.stalls = Stalls()
         self.metrics = Metrics(self.budgets, self.stalls)

@@ -5,6 +5,7 @@ They parse messages themselves because gRPC would report one that does not parse
 
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -44,6 +45,7 @@ class Exchange:
 
     def __init__(self, door: Door, messages: Iterator[bytes], context: grpc.ServicerContext, send: _Send | None):
         self._door, self._messages, self._context, self._send = door, messages, context, send
+        self._ending = threading.Lock()
         self.visit = visit = _VISIT.get()
         TRACEPARENT.set(visit.headers.get("traceparent", ""))
         if (seconds := context.time_remaining()) < _NO_DEADLINE_SECONDS:
@@ -81,7 +83,10 @@ class Exchange:
         self._door.stalls.forget(self._context.cancel)
 
     def end(self, error: FoxfireError | None = None) -> None:
+        """Only the first call counts: a second status would keep gRPC from ever finishing the call."""
         assert self._send is not None
+        if not self._ending.acquire(blocking=False):
+            return
         if error is not None:
             _set_status(self._context, error)
         self._send(None)
@@ -198,7 +203,7 @@ class GrpcPort:
         try:
             serve(exchange)
         except Exception as error:
-            _abort(context, exchange.visit.fail(error))
+            exchange.end(exchange.visit.fail(error))
 
 
 class _Gate(grpc.ServerInterceptor):

@@ -69,7 +69,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         admitted = {(budget.name,): budget.used for budget in self._budgets}
         yield _gauge("foxfire_admitted", "How much of an admission limit is in use.", ("limit",), admitted)
-        yield CounterMetricFamily("foxfire_stalled_clients", "Clients cut off for stalling.", self._stalls.cut_off)
+        yield CounterMetricFamily("foxfire_stalled_clients", "Clients cut off for stalling.", self._stalls.count)
 
 
 class _ModelMetrics(Collector):

@@ -105,12 +105,6 @@ class Regions:
             raise _misplaced(f"shared memory region {name!r} is not registered")
         return region
 
-    def read(self, name: str, offset: int, byte_size: int) -> bytes:
-        return self.get(name).read(offset, byte_size)
-
-    def write(self, name: str, offset: int, byte_size: int, data: bytes) -> None:
-        self.get(name).write(offset, byte_size, data)
-
     def _check_enabled(self) -> None:
         if not self.enabled:
             message = "shared memory is off; start the server with --allow-shared-memory"

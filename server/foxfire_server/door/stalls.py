@@ -11,10 +11,13 @@ _PERIOD_SECONDS = 0.5
 
 
 class Stalls:
-    """One thread looks at all deadlines, so that a request pays for no timer. It runs inside a `with` block."""
+    """One thread looks at all deadlines, so that a request pays for no timer. It runs inside a `with` block.
+
+    `count` is how many clients it has cut off.
+    """
 
     def __init__(self) -> None:
-        self.cut_off = 0
+        self.count = 0
         self._deadlines: dict[CutOff, float] = {}
         self._closed = threading.Event()
 
@@ -36,5 +39,5 @@ class Stalls:
             now = time.monotonic()
             for cut_off in [each for each, deadline in self._deadlines.copy().items() if deadline < now]:
                 self.forget(cut_off)
-                self.cut_off += 1
+                self.count += 1
                 cut_off()

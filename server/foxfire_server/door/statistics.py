@@ -53,7 +53,7 @@ class Total:
         return {"count": self.count, "ns": self.sum}
 
 
-class Histogram(Total):
+class BucketedTotal(Total):
     """`buckets[i]` counts the values above bound i - 1 and up to bound i; the last has no upper bound."""
 
     def __init__(self, bounds: Sequence[int]) -> None:
@@ -72,12 +72,12 @@ class Statistics:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.success, self.queue, self.compute = (Histogram(_LATENCY_BOUNDS_NS) for _ in range(3))
+        self.success, self.queue, self.compute = (BucketedTotal(_LATENCY_BOUNDS_NS) for _ in range(3))
         self.failure, self.decoding, self.encoding = Total(), Total(), Total()
         self.failures_by_reason = dict.fromkeys(FailureReason, 0)
         # perf_analyzer aborts unless a request's stages all have one count, so these count requests and not runs.
         self.waiting, self.computing = Total(), Total()
-        self.batches = Histogram(_BATCH_BOUNDS)
+        self.batches = BucketedTotal(_BATCH_BOUNDS)
         self.rows = 0
         self.last_compute_ns = 0
         self._last_request = 0.0

@@ -16,11 +16,11 @@ from foxfire.onnxifi.library import Library
 from foxfire_proto import messages
 from foxfire_proto.messages import pb
 from foxfire_server.door.budgets import Budget
-from foxfire_server.door.shared_memory import Regions
+from foxfire_server.door.shared_memory import SharedRegions
 from foxfire_server.door.visit import Visit
+from foxfire_server.onnxifi.regions import open_region
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.onnxifi.uploads import Upload
-from foxfire_server.onnxifi.windows import open_window
 from foxfire_server.repository.manager import Repository
 
 MAX_RESULT_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the rest of the message.
@@ -29,7 +29,9 @@ MAX_RESULT_BYTES = 2**31 - 2**20  # Protobuf's limit, less room for the rest of 
 class OnnxifiCalls:
     """A call that returns None answers Empty."""
 
-    def __init__(self, library: Library, settings: OnnxifiSettings, repository: Repository, regions: Regions) -> None:
+    def __init__(
+        self, library: Library, settings: OnnxifiSettings, repository: Repository, regions: SharedRegions
+    ) -> None:
         self._library = library
         self._settings = settings
         self._repository = repository
@@ -174,8 +176,8 @@ class OnnxifiCalls:
         return self._handle(handle)
 
     def _descriptors(self, request: Any) -> tuple[list[Descriptor], list[Descriptor]]:
-        inputs = [open_window(self._regions, "input", messages.read_input(each)) for each in request.inputs]
-        outputs = [open_window(self._regions, "output", messages.read_output_request(each)) for each in request.outputs]
+        inputs = [open_region(self._regions, "input", messages.read_input(each)) for each in request.inputs]
+        outputs = [open_region(self._regions, "output", messages.read_output_request(each)) for each in request.outputs]
         return inputs, outputs
 
     def _options(self, graph: Graph, options: Any) -> RunOptions:

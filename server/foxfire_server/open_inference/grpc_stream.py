@@ -61,7 +61,6 @@ class InferenceStream:
         self._pending: set[_Reply] = set()
         self._to_write: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
         self._ending: FoxfireError | None = None
-        self._ended = False
 
     def serve(self) -> None:
         self._exchange.visit.on_leave(self._cancel_all)
@@ -73,14 +72,14 @@ class InferenceStream:
             self._to_write.put(None)
         with self._lock:
             self._answered.wait_for(lambda: not self._pending)
-            self._end()
+            self._exchange.end(self._ending)
 
     def close(self, cause: FoxfireError) -> None:
         """Accept no more, and end with `cause` once what was accepted has been answered."""
         with self._lock:
             self._ending = self._ending or cause
             if not self._pending:
-                self._end()
+                self._exchange.end(self._ending)
 
     def _read_requests(self) -> None:
         stream = self._exchange.visit
@@ -119,7 +118,7 @@ class InferenceStream:
             if reply.error is not None and self._end_on_error:
                 with self._lock:
                     self._ending = reply.error
-                    self._end()
+                    self._exchange.end(self._ending)
             self._exchange.send(message)
         finally:
             reply.visit.release()
@@ -127,17 +126,11 @@ class InferenceStream:
                 self._pending.remove(reply)
                 self._answered.notify()
                 if self._ending is not None and not self._pending:
-                    self._end()
+                    self._exchange.end(self._ending)
 
     def _cancel_all(self) -> None:
         for reply in self._pending.copy():
             reply.visit.leave()
-
-    def _end(self) -> None:
-        """Called with the lock held."""
-        if not self._ended:
-            self._ended = True
-            self._exchange.end(self._ending)
 
 
 def _as_final(response: Any) -> bytes:

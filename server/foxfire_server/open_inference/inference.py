@@ -2,7 +2,7 @@
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import Run
-from foxfire_server.door.shared_memory import Regions
+from foxfire_server.door.shared_memory import SharedRegions
 from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference import tensors
 from foxfire_server.open_inference.tensors import Output, Request
@@ -14,7 +14,7 @@ class Inference:
 
     __slots__ = ("_batched", "_queue_timeout", "_wanted", "run", "version")
 
-    def __init__(self, model: ServedModel, request: Request, regions: Regions, visit: Visit) -> None:
+    def __init__(self, model: ServedModel, request: Request, regions: SharedRegions, visit: Visit) -> None:
         signature = model.signature.for_request((each.name, each.shape) for each in request.inputs)
         self.version, self._batched, queue_options = model.version, signature.batched, model.queueing.default_options
         if parameters := request.parameters:

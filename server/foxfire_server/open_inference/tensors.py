@@ -13,7 +13,7 @@ from foxfire.dtypes import Array, Value, describe, is_whole, numpy_type, type_co
 from foxfire.errors import FoxfireError, Status
 from foxfire_proto import codec
 from foxfire_server.door.http.json_text import LongArray
-from foxfire_server.door.shared_memory import Region, Regions
+from foxfire_server.door.shared_memory import SharedRegion, SharedRegions
 from foxfire_server.door.turns import in_turns
 from foxfire_server.repository.signature import CODES, DATATYPES, Signature, Tensor, fits, reshape
 
@@ -60,7 +60,7 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class RegionSpan:
-    region: Region
+    region: SharedRegion
     offset: int
     byte_size: int
 
@@ -82,7 +82,7 @@ def whole_number(parameters: Parameters, key: str) -> int:
     return value
 
 
-def find_span(parameters: Parameters, regions: Regions) -> RegionSpan | None:
+def find_span(parameters: Parameters, regions: SharedRegions) -> RegionSpan | None:
     if not any(key in parameters for key in _SPAN_KEYS):
         return None
     name = parameters.get(_SPAN_KEYS[0])
@@ -117,7 +117,7 @@ def _datatype(dtype: np.dtype[Any]) -> str | None:
     return DATATYPES.get(type_code(dtype))
 
 
-def read_inputs(inputs: Sequence[Input], signature: Signature, regions: Regions) -> dict[str, Array]:
+def read_inputs(inputs: Sequence[Input], signature: Signature, regions: SharedRegions) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for each in inputs:
         tensor = _find("input", each.name, signature.inputs, arrays)
@@ -128,7 +128,7 @@ def read_inputs(inputs: Sequence[Input], signature: Signature, regions: Regions)
     return arrays
 
 
-def _read(given: Input, tensor: Tensor, max_rows: int, regions: Regions) -> Array:
+def _read(given: Input, tensor: Tensor, max_rows: int, regions: SharedRegions) -> Array:
     if given.datatype != tensor.datatype:
         status = Status.MISMATCHING_DATATYPE if given.datatype in CODES else Status.INVALID_DATATYPE
         raise FoxfireError(status, f"expected datatype {tensor.datatype}, got {given.datatype!r}")
@@ -187,7 +187,9 @@ def _sketch(element: object) -> str:
     return containers.get(type(element)) or json.dumps(element)[:60]
 
 
-def select_outputs(requested: Sequence[tuple[str, Parameters]], signature: Signature, regions: Regions) -> list[Wanted]:
+def select_outputs(
+    requested: Sequence[tuple[str, Parameters]], signature: Signature, regions: SharedRegions
+) -> list[Wanted]:
     if not requested:
         everything = [Wanted(tensor) for tensor in signature.outputs.values() if tensor.travels]
         if everything:

@@ -16,9 +16,9 @@ from foxfire.host.running.run import RunTarget
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository import layout
-from foxfire_server.repository.footprint import Fingerprint, Footprint
 from foxfire_server.repository.model import ServedModel, build
 from foxfire_server.repository.recipes import Recipe, read_recipes, unreadable
+from foxfire_server.repository.watched_files import Fingerprint, WatchedFiles
 from foxfire_server.settings import ServerSettings
 
 MAX_UPLOADED_MODELS = 256
@@ -28,7 +28,7 @@ MAX_UPLOADED_MODELS = 256
 class _Entry:
     """All that is known under one name. `versions` is replaced, never changed, and ends with the highest."""
 
-    footprint: Footprint
+    files: WatchedFiles
     versions: Mapping[str, ServedModel] = field(default_factory=dict)
     paths: Sequence[Path] = ()
     state: str = "UNAVAILABLE"
@@ -143,7 +143,7 @@ class Repository:
             entry.state, entry.wanted = "LOADING", True
             started = time.monotonic()
             try:
-                entry.tried = entry.seen = entry.footprint.fingerprint(entry.paths)
+                entry.tried = entry.seen = entry.files.fingerprint(entry.paths)
                 models = self._build_all(read_recipes(name, entry.paths, config, files))
             except Exception as cause:
                 error = _load_fault(cause)
@@ -167,7 +167,7 @@ class Repository:
         self._scan()
         for name, entry in self._entries.copy().items():
             try:
-                previous, entry.seen = entry.seen, entry.footprint.fingerprint(entry.paths)
+                previous, entry.seen = entry.seen, entry.files.fingerprint(entry.paths)
                 if not entry.wanted or entry.seen != previous or entry.seen == entry.tried:
                     continue
                 if entry.paths:
@@ -194,7 +194,7 @@ class Repository:
                     if sum(not each.paths for each in self._entries.values()) >= MAX_UPLOADED_MODELS:
                         message = f"the limit of {MAX_UPLOADED_MODELS} uploaded models is reached"
                         raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message)
-                    self._entries[name] = _Entry(Footprint(name))
+                    self._entries[name] = _Entry(WatchedFiles(name))
                 entry = self._entries.get(name)
             if entry is None:
                 raise FoxfireError(Status.INVALID_GRAPH, f"Request for unknown model: {name!r} is not found")
@@ -210,7 +210,7 @@ class Repository:
         with self._lock:
             for name in sorted(found.keys() - self._entries.keys()):
                 wanted = any(matches(name, pattern) for pattern in self._settings.load_model)
-                self._entries[name] = _Entry(Footprint(name), wanted=wanted)
+                self._entries[name] = _Entry(WatchedFiles(name), wanted=wanted)
             gone = []
             for name, entry in list(self._entries.items()):
                 entry.paths = found.get(name, ())

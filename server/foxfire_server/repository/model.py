@@ -10,7 +10,8 @@ from foxfire.graph.function import Function
 from foxfire.graph.loader import load
 from foxfire.host.manager import Batching, HostManager, Network
 from foxfire_proto.open_inference import messages
-from foxfire_server import divergence
+from foxfire_server.checking import divergence
+from foxfire_server.checking.samples import sample_inputs
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository import completion
@@ -19,7 +20,6 @@ from foxfire_server.repository.queueing import Queueing
 from foxfire_server.repository.recipes import Recipe
 from foxfire_server.repository.signature import Signature
 from foxfire_server.repository.warm_up import warm_up_inputs
-from foxfire_server.samples import sample_inputs
 from foxfire_server.settings import ServerSettings
 
 WARM_UP_SECONDS = 20

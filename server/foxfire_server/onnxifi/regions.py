@@ -8,13 +8,13 @@ from foxfire.errors import FoxfireError
 from foxfire.limits import check_tensor_size
 from foxfire.onnxifi.binding import Memory
 from foxfire_proto import codec
-from foxfire_server.door.shared_memory import Regions
+from foxfire_server.door.shared_memory import SharedRegions
 
 
-class _Window(Memory):
+class _RegionMemory(Memory):
     """It keeps its region open, so a binding outlives an unregistration."""
 
-    def __init__(self, regions: Regions, descriptor: Descriptor) -> None:
+    def __init__(self, regions: SharedRegions, descriptor: Descriptor) -> None:
         self._descriptor = descriptor
         self._place: SharedMemory = descriptor.value
         self._region = regions.get(self._place.region)
@@ -31,10 +31,10 @@ class _Window(Memory):
         return Descriptor(value=replace(self._place, byte_size=len(data)), dtype=array.dtype, shape=array.shape)
 
 
-def open_window(regions: Regions, kind: str, descriptor: Descriptor) -> Descriptor:
+def open_region(regions: SharedRegions, kind: str, descriptor: Descriptor) -> Descriptor:
     if not isinstance(descriptor.value, SharedMemory):
         return descriptor
     try:
-        return replace(descriptor, value=_Window(regions, descriptor))
+        return replace(descriptor, value=_RegionMemory(regions, descriptor))
     except FoxfireError as error:
         raise error.within(f"{kind} {descriptor.name!r}") from None

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from foxfire.graph.function import Function, all_graphs
 from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim, Expr, symbols_of
-from foxfire_server.samples.axes import Axis, declared_shape, free_axes, input_symbols
+from foxfire_server.checking.samples.axes import InputAxis, declared_shape, free_axes, input_symbols
 
 # The inputs that are caches, each with the output that extends it. The last axis but one counts tokens.
 _CACHE_SLOTS = {
@@ -28,11 +28,11 @@ _LENGTH_SLOTS = {("com.microsoft", "GroupQueryAttention"): {5: -1, 6: 0}}
 class Decoder:
     """The free axes of the inputs, by what they count. `fixed_new` is for a model that takes only so many tokens."""
 
-    past: list[Axis] = field(default_factory=list)
-    new: list[Axis] = field(default_factory=list)
-    total: list[Axis] = field(default_factory=list)
+    past: list[InputAxis] = field(default_factory=list)
+    new: list[InputAxis] = field(default_factory=list)
+    total: list[InputAxis] = field(default_factory=list)
     fixed_new: int | None = None
-    head_sizes: dict[Axis, int] = field(default_factory=dict)
+    head_sizes: dict[InputAxis, int] = field(default_factory=dict)
     length_inputs: dict[str, int] = field(default_factory=dict)
     switches: list[str] = field(default_factory=list)  # Inputs that say whether the caches hold anything.
 
@@ -79,7 +79,7 @@ def find_decoder(function: Function, shapes: Shapes) -> Decoder | None:
     return decoder
 
 
-def _is_mask(axis: Axis) -> bool:
+def _is_mask(axis: InputAxis) -> bool:
     return "mask" in axis.input.lower()
 
 

@@ -12,7 +12,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs, needed_nodes, place, publish
 from foxfire.host.manager import HostManager
-from foxfire_server.comparison import TOLERANCE, relative_error
+from foxfire_server.checking.comparison import TOLERANCE, relative_error
 
 # Where activations are rounded to 8 or 16 bits, a last-bit difference before that can move one by a whole step.
 COARSE_TOLERANCE = 0.1

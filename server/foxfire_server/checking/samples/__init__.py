@@ -8,8 +8,8 @@ from foxfire.dtypes import Array, Value, ValueType, describe_tensor, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.limits import check_tensor_size
-from foxfire_server.samples.axes import declared_shape, free_axes
-from foxfire_server.samples.sizes import choose_sizes
+from foxfire_server.checking.samples.axes import declared_shape, free_axes
+from foxfire_server.checking.samples.sizes import choose_sizes
 
 
 def sample_inputs(

@@ -14,7 +14,7 @@ from foxfire_server.repository.recipes import read_recipes
 Fingerprint: TypeAlias = frozenset[tuple[Path, tuple[int, ...]]]
 
 
-class Footprint:
+class WatchedFiles:
     """All that lies in a model's folder, and whatever its files name: external data, labels and warm-up data."""
 
     def __init__(self, name: str) -> None:

@@ -8,7 +8,7 @@ from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim
 
 
-class Axis(NamedTuple):
+class InputAxis(NamedTuple):
     input: str
     position: int
 
@@ -21,17 +21,19 @@ def declared_shape(spec: ValueSpec) -> tuple[int | str | None, ...] | None:
     return declared.shape
 
 
-def free_axes(function: Function) -> dict[Axis, str | None]:
+def free_axes(function: Function) -> dict[InputAxis, str | None]:
     """Each with its declared name."""
     return {
-        Axis(spec.name, index): dim
+        InputAxis(spec.name, index): dim
         for spec in function.inputs
         for index, dim in enumerate(declared_shape(spec) or ())
         if not isinstance(dim, int)
     }
 
 
-def input_symbols(shapes: Shapes, function: Function) -> dict[Dim | None, Axis]:
+def input_symbols(shapes: Shapes, function: Function) -> dict[Dim | None, InputAxis]:
     """The free axis that each symbol of the analysis stands for."""
     inputs = set(function.graph.inputs)
-    return {each: Axis(str(value.name), index) for each, (value, index) in shapes.sources.items() if value in inputs}
+    return {
+        each: InputAxis(str(value.name), index) for each, (value, index) in shapes.sources.items() if value in inputs
+    }

@@ -7,25 +7,27 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.shapes import Shapes, analyze
 from foxfire.graph.symbolic import symbols_of
-from foxfire_server.samples.axes import Axis, declared_shape, free_axes, input_symbols
-from foxfire_server.samples.decoders import Decoder, find_decoder
+from foxfire_server.checking.samples.axes import InputAxis, declared_shape, free_axes, input_symbols
+from foxfire_server.checking.samples.decoders import Decoder, find_decoder
 
 _FREE_LENGTH = 16
 _FREE_IMAGE_SIDE = 224
 
 
 @dataclass
-class Choice:
+class SizeChoice:
     """`fills` has the one value of each input whose contents must agree with the sizes."""
 
-    sizes: dict[Axis, int]
+    sizes: dict[InputAxis, int]
     fills: dict[str, int]
 
     def shape(self, name: str, declared: Sequence[int | str | None]) -> list[int]:
-        return [dim if isinstance(dim, int) else self.sizes[Axis(name, index)] for index, dim in enumerate(declared)]
+        return [
+            dim if isinstance(dim, int) else self.sizes[InputAxis(name, index)] for index, dim in enumerate(declared)
+        ]
 
 
-def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]) -> Choice:
+def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]) -> SizeChoice:
     """In order of rank: what the user gave, what the graph demands, the size of a namesake, and a guess."""
     names = free_axes(function)
     declared = {spec.name: declared_shape(spec) or () for spec in function.inputs}
@@ -49,7 +51,7 @@ def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: 
         fills |= dict.fromkeys(decoder.switches, past > 0)
 
     def is_image(name: str) -> bool:
-        shape = [sizes.get(Axis(name, index), dim) for index, dim in enumerate(declared[name])]
+        shape = [sizes.get(InputAxis(name, index), dim) for index, dim in enumerate(declared[name])]
         if decoder:  # A cache may have one head or three, and a mask has one.
             return len(shape) == 4 and shape[1] == 3 and not any(isinstance(side, int) for side in shape[2:])
         return len(shape) == 4 and (shape[1] in (1, 3) or shape[3] in (1, 3))
@@ -60,10 +62,10 @@ def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: 
     # A name keeps its smallest guess: a batch stays one in any place, and a length is no side of an image.
     for axis in sorted((axis for axis in names if axis not in sizes), key=guesses.__getitem__):
         sizes[axis] = by_name.setdefault(names[axis], guesses[axis]) if names[axis] else guesses[axis]
-    return Choice(sizes, fills)
+    return SizeChoice(sizes, fills)
 
 
-def _demanded(analysis: Shapes, function: Function, caches: set[str]) -> dict[Axis, int]:
+def _demanded(analysis: Shapes, function: Function, caches: set[str]) -> dict[InputAxis, int]:
     """The axes that only one size satisfies, such as the channels that a convolution's weights expect.
 
     What the analysis merely assumes counts for a cache, which could have any shape while it is empty.
@@ -79,10 +81,10 @@ def _demanded(analysis: Shapes, function: Function, caches: set[str]) -> dict[Ax
     return sizes
 
 
-def _step(decoder: Decoder, sizes: Mapping[Axis, int]) -> tuple[int, int]:
+def _step(decoder: Decoder, sizes: Mapping[InputAxis, int]) -> tuple[int, int]:
     """The past and new lengths. By default it is the first step, which every exporter's own runner makes this way."""
 
-    def known(axes: Iterable[Axis]) -> int | None:
+    def known(axes: Iterable[InputAxis]) -> int | None:
         return next((sizes[axis] for axis in axes if axis in sizes), None)
 
     past, new, total = known(decoder.past), decoder.fixed_new or known(decoder.new), known(decoder.total)
