@@ -24,7 +24,7 @@ def _misplaced(message: str) -> FoxfireError:
 
 
 @dataclass(frozen=True)
-class Region:
+class SharedRegion:
     """Its descriptor is closed with the last reference, so requests in flight outlive an unregistration."""
 
     name: str
@@ -67,12 +67,12 @@ class Region:
             raise _misplaced(f"cannot write to shared memory object {self.key!r}: {error.strerror}") from error
 
 
-class Regions:
+class SharedRegions:
     """The registered regions by name. An empty name in `status` and `unregister` means all of them."""
 
     def __init__(self, enabled: bool = False) -> None:
         self.enabled = enabled
-        self._regions: dict[str, Region] = {}
+        self._regions: dict[str, SharedRegion] = {}
         self._lock = threading.Lock()
 
     def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
@@ -81,7 +81,7 @@ class Regions:
             raise FoxfireError(Status.INVALID_NAME, f"a region's name must have 1 to {_MAX_NAME} characters")
         if offset < 0 or byte_size < 0:
             raise _misplaced(f"offset {offset} and byte_size {byte_size} must not be negative")
-        region = Region(name, key, offset, byte_size, _open_object(key))
+        region = SharedRegion(name, key, offset, byte_size, _open_object(key))
         region.locate(0, byte_size)
         with self._lock:
             if name in self._regions:
@@ -94,11 +94,11 @@ class Regions:
         with self._lock:
             self._regions = {key: each for key, each in self._regions.items() if name not in ("", key)}
 
-    def status(self, name: str = "") -> list[Region]:
+    def status(self, name: str = "") -> list[SharedRegion]:
         with self._lock:
             return [self.get(name)] if name else list(self._regions.values())
 
-    def get(self, name: str) -> Region:
+    def get(self, name: str) -> SharedRegion:
         self._check_enabled()
         region = self._regions.get(name)
         if region is None:
