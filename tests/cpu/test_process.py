@@ -104,3 +104,20 @@ def test_models_load_on_both_sides_of_large_arrays():
             assert held[-1].run(None, {"x": x})[0].max() < 0.85
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.slow
+def test_a_load_ends_though_the_process_forks_all_the_while():
+    program = """if True:
+        import os, threading, time, numpy as np, foxfire
+        from tests.support.graphs import node_model
+        weights = np.random.default_rng(0).standard_normal((512, 512, 3, 3), np.float32)
+        model, _ = node_model("Conv", [np.zeros((1, 512, 16, 16), np.float32), weights], constants=[1])
+        foxfire.Session(model)
+        loader = threading.Thread(target=lambda: [foxfire.Session(model) for _ in range(3)])
+        loader.start()
+        while loader.is_alive():
+            time.sleep(0.003)
+            os.waitpid(os.fork() or os._exit(0), 0)
+    """
+    subprocess.run([sys.executable, "-W", "ignore", "-c", program], check=True, timeout=120)
