@@ -55,6 +55,8 @@ Interpolated integers round to the nearest |
 | TopK | Always sorted. Of equal elements the first comes first, and NaN is the largest |
 | Long sums | The NumPy kernels add in float64 or in pairs, so a sum does not drift with its length |
 | float16, bfloat16 | An operator computes in float32 and rounds its result once |
+| float16 between arithmetic nodes | It stays float32, as in ONNX Runtime, so spelled-out norms do not overflow |
+| float16 elsewhere | Outputs, casts to float16, comparisons and loop-carried values get the rounded value |
 """
 
 GROUPS = {

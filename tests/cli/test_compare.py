@@ -3,8 +3,14 @@ import math
 import numpy as np
 import pytest
 
+from foxfire import Status
+from foxfire.graph.loader import load
+from foxfire.passes import recomposing, simplifying
+from foxfire.passes.driver import rule
 from foxfire_server.checking.comparison import relative_error
+from foxfire_server.checking.divergence import verify
 from foxfire_server.demo import MODEL
+from tests.support.graphs import parse_model, refused, run_model
 
 CHAIN = """g ({type}[N,4] x) => ({type}[N,4] y) {{
     a = Tanh(x) b = LeakyRelu<alpha = {alpha}>(a) c = Mul(b, a) y = Add(c, b) }}"""
@@ -21,6 +27,28 @@ def test_the_first_node_to_diverge_is_named(foxfire, model):
     arguments = ["compare", changed, "--reference-model", original, "--shape", "N=8"]
     assert foxfire(*arguments, "--json", status=1).json[0]["first_divergence"]["node"] == "make_b"
     assert "make_b" in foxfire(*arguments, status=1).stdout
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+def test_a_faulty_rewrite_is_seen(foxfire, model, monkeypatch, device):
+    path = model(CHAIN.format(type="float", alpha=0.1))
+    monkeypatch.setattr(simplifying, "skip_identity", rule("LeakyRelu")(lambda node, _: node.inputs[0]))
+    (result,) = foxfire("compare", path, "--device", device, "--shape", "N=8", "--json", status=1).json
+    assert result["first_divergence"]["node"] == "make_b"
+    feed = {"x": np.float32([[-1, 1, -2, 2]])}
+    with refused(Status.INTERNAL_ERROR, "output 'y' is off"):
+        verify(load(path), feed, {"y": run_model(path, feed, device)[0]})
+
+
+def test_the_reference_is_not_recomposed(monkeypatch):
+    gelu = parse_model(
+        """g (float[2] x) => (y) <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
+        a = Div(x, root) e = Erf(a) g = Add(e, one) m = Mul(x, g) y = Mul(m, half) }"""
+    )
+    monkeypatch.setattr(recomposing, "_recompose_gelu", rule("Erf")(lambda node, _: node.inputs[0]))
+    feed = {"x": np.float32([1, -1])}
+    np.testing.assert_allclose(run_model(gelu, feed, "reference")[0], [0.841345, -0.158655], atol=1e-6)
+    assert run_model(gelu, feed, "interpreter")[0][0] > 0.85
 
 
 def test_two_precisions(foxfire, model):

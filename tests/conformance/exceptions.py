@@ -7,7 +7,7 @@ EXCEPTIONS = {
         for form in ("", "_expanded")
     },
     "attention_4d_causal_fp16_expanded": (
-        "The expansion rounds every step to float16, which moves 2 of 192 values past the tolerance. "
+        "The expansion rounds to float16 on the way, which moves 2 of 192 values past the tolerance. "
         "The operator itself passes."
     ),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (

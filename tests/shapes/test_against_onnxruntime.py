@@ -33,10 +33,6 @@ def random_feed(rng, declared):
 
 
 def answer_of(oracle, feed):
-    """None if it refuses. Its Concat leaves memory unwritten for an empty input whose other sizes do not fit."""
-    a, b = feed.values()
-    if a.shape != b.shape and 0 in (a.size, b.size):
-        return None
     try:
         return oracle.run(None, feed)
     except (Fail, InvalidArgument, RuntimeException):
@@ -62,6 +58,8 @@ def compare(seed, backend):
         for feed in [random_feed(rng, declared) for _ in range(8)]:
             case = f"seed {seed}, shapes {[each.shape for each in feed.values()]}"
             answers = {"as written": interpret(written, feed), "ONNX Runtime": answer_of(oracle, feed)}
+            if answers["as written"] is None and not all(each.size for each in feed.values()):
+                continue  # ONNX Runtime lets some misfits pass if they are empty, and then leaves memory unwritten.
             for source, expected in answers.items():
                 if expected is not None:
                     assert_close(session.run(None, feed), expected, f"{case}, against {source}")

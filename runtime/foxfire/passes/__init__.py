@@ -41,6 +41,7 @@ def _simplify(rewriter: Rewriter) -> None:
     budget = folding.Budget(result)
     rules = [
         inlining.take_branch,
+        inlining.expand_operator,  # Some bodies need the types that only a branch taken shows.
         simplifying.skip_identity,
         simplifying.skip_cast,
         simplifying.skip_dropout,

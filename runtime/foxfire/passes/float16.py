@@ -18,6 +18,7 @@ _MOVING = [
     "Compress",
     "Concat",
     "DepthToSpace",
+    "Dropout",
     "Expand",
     "Flatten",
     "Gather",
@@ -26,6 +27,7 @@ _MOVING = [
     "Identity",
     "Pad",
     "Reshape",
+    "Resize",
     "Slice",
     "SpaceToDepth",
     "Split",
@@ -46,7 +48,7 @@ op = Builder(13)
 
 def carry_float32(rewriter: Rewriter) -> None:
     graphs = list(all_graphs(rewriter.function.graph))
-    nodes = [node for graph in graphs for node in graph if any(each and each.dtype == _HALF for each in node.inputs)]
+    nodes = [node for graph in graphs for node in graph if _takes_float16(node)]
     nodes = _without_those_that_make_weights(nodes)
     computed_with = _values_computed_with(nodes)
     unrounded: dict[ir.Value, ir.Value] = {}
@@ -63,6 +65,12 @@ def carry_float32(rewriter: Rewriter) -> None:
         if widens:
             replacements[node] = _in_float32(node, unrounded)
     rewriter.replace_together(replacements)
+
+
+def _takes_float16(node: ir.Node) -> bool:
+    """An input whose type is unknown could not be widened with the others."""
+    dtypes = {value.dtype for value in node.inputs if value is not None}
+    return _HALF in dtypes and None not in dtypes
 
 
 def _in_float32(node: ir.Node, unrounded: dict[ir.Value, ir.Value]) -> list[ir.Value]:
@@ -95,9 +103,9 @@ def _moves(node: ir.Node) -> bool:
 
 
 def _computes(node: ir.Node) -> bool:
-    """A comparison, or a cast to an integer, is not counted: it sees the rounded value that the model names."""
+    """A comparison, a cast to an integer and an output's own cast see the rounded value that the model names."""
     if is_operator(node, "Cast", "CastLike", "BitCast"):
-        return _widens_exactly(node)
+        return _widens_exactly(node) and bool(node.outputs[0].uses())
     if _moves(node):
         return False
     return is_operator(node, *_COMPUTING) and node.outputs[0].dtype == _HALF
