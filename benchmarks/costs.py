@@ -41,7 +41,7 @@ def _import(runtime: str) -> None:
     if runtime == "foxfire":
         for module in ("session", "backends.cpu"):
             importlib.import_module(f"foxfire.{module}")
-        importlib.import_module("foxfire.kernels.registry").all_kernels()
+        importlib.import_module("foxfire.operators.record").all_operators()
 
 
 def _start_here(runtime: str, name: str, threads: int, cache: str) -> Start:

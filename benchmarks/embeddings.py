@@ -18,7 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 from benchmarks import runners
 from benchmarks.common import CONTROL, against, hardware, interleave, markdown_table
 from foxfire.dtypes import Array
-from foxfire.kernels.glow.tables import fuse_table, unfuse_table
+from foxfire.operators.glow.tables import fuse_table, unfuse_table
 
 # Rows, columns, bags, and indices in a bag.
 CASES = [(1_000_000, 64, 2048, 40), (1_000_000, 32, 256, 80), (500_000, 128, 512, 20), (10_000, 64, 1024, 30)]

@@ -1,11 +1,11 @@
-"""Prints docs/operators.md, from the kernel registry and the standard's schemas. `make docs` saves it."""
+"""Prints docs/operators.md, from the operators' records and the standard's schemas. `make docs` saves it."""
 
 from collections import defaultdict
 
 import onnx
 
 from foxfire.backends.cpu import native_operators
-from foxfire.kernels.registry import all_kernels
+from foxfire.operators.record import all_operators
 from foxfire.passes.decompose.parts import RULES
 from tests.conformance.exceptions import EXCEPTIONS
 
@@ -94,11 +94,10 @@ def _types(schema: onnx.defs.OpSchema) -> str:
 
 
 def _tables() -> dict[str, list[str]]:
-    schemas, kernels, native = defaultdict(list), defaultdict(list), native_operators()
+    schemas, native = defaultdict(list), native_operators()
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: each.since_version):
         schemas[schema.domain, schema.name].append(schema)
-    for kernel in all_kernels():
-        kernels[kernel.domain, kernel.op_type].append(kernel.since)
+    kernels = {(each.domain, each.op_type): list(each.kernels) for each in all_operators()}
     tables = defaultdict(list)
     for key in sorted({*schemas, *kernels}, key=lambda key: (key[0], key[1].lower())):
         support = "emulated" if key in kernels else "expanded"

@@ -6,7 +6,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.forking import import_module
 
 if TYPE_CHECKING:
-    from foxfire.kernels.custom import register_operator
+    from foxfire.operators.custom import register_operator
     from foxfire.report import NodeReport, PartitionReport, Report, Support
     from foxfire.session import Session, check
     from foxfire.tracing import Trace, TraceLevel
@@ -35,7 +35,7 @@ _HOMES = {
     "Trace": "tracing",
     "TraceLevel": "tracing",
     "check": "session",
-    "register_operator": "kernels.custom",
+    "register_operator": "operators.custom",
 }
 _MODULES = ("engine", "onnx_backend", "onnxifi", "quantization", "training")
 

@@ -10,12 +10,13 @@ from foxfire.backends.onnxruntime.engines import output_types
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import Source, load
 from foxfire.graph.writer import to_proto
-from foxfire.kernels.engine import DOMAIN, RUNTIME
+from foxfire.operators.engine import RUNTIME
+from foxfire.operators.record import FOXFIRE
 
 __all__ = ["OPSET", "wrap"]
 
 # A graph that holds an Engine imports this.
-OPSET = helper.make_opsetid(DOMAIN, 1)
+OPSET = helper.make_opsetid(FOXFIRE, 1)
 
 
 def wrap(model: Source, inputs: Sequence[str], outputs: Sequence[str], *, name: str = "") -> onnx.NodeProto:
@@ -31,4 +32,4 @@ def wrap(model: Source, inputs: Sequence[str], outputs: Sequence[str], *, name: 
             raise FoxfireError(Status.INVALID_NAME, message)
     data = np.frombuffer(to_proto(function).SerializeToString(), np.uint8)
     attributes = {"runtime": RUNTIME, "model": numpy_helper.from_array(data), "output_types": output_types(function)}
-    return helper.make_node("Engine", inputs, outputs, name, None, DOMAIN, None, **attributes)
+    return helper.make_node("Engine", inputs, outputs, name, None, FOXFIRE, None, **attributes)

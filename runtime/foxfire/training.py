@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.drafts import identity
 from foxfire.dtypes import Array, describe
 from foxfire.errors import FoxfireError, Status
@@ -20,19 +21,19 @@ from foxfire.graph.files import model_files
 from foxfire.graph.function import Function, make_constant, publish, values_of
 from foxfire.graph.loader import load, open_model
 from foxfire.graph.names import Names
-from foxfire.graph.shapes import analyze
 from foxfire.graph.tensors import constant_tensor
 from foxfire.host.manager import shared_host
+from foxfire.operators.kit.gradients import op
+from foxfire.operators.record import TRAINING, operator_of
+from foxfire.operators.traits import Role
 from foxfire.passes.driver import producer, unattached
-from foxfire.passes.gradients import DOMAIN
-from foxfire.passes.gradients.step import op
 from foxfire.session import Model
 
 __all__ = ["Trainer"]
 
 _LOSSES = ("cross_entropy", "squared_error", None)
-# Inputs that look like weights, but are settings or statistics.
-_NOT_TRAINED = {"BatchNormalization": (3, 4), "Resize": (1, 2), "Upsample": (1,)}
+# Inputs that may look like weights.
+_NOT_TRAINED = (Role.SETTING, Role.STATISTIC)
 
 
 class Trainer:
@@ -141,7 +142,7 @@ def _weights(function: Function, names: Sequence[str] | None, initializers: set[
             for name, array in arrays.items()
             if name in initializers
             and array.ndim
-            and any(index not in _NOT_TRAINED.get(node.op_type, ()) for node, index in values[name].uses())
+            and any(operator_of(node).role(index) not in _NOT_TRAINED for node, index in values[name].uses())
         ]
     if isinstance(names, str) or not names:
         raise FoxfireError(Status.INVALID_NAME, f"expected a list of floating-point weights to train, got {names!r}")
@@ -164,7 +165,7 @@ def _with_gradients(
     xs, target = [values[name] for name in weights], ir.Value(name=names.fresh("target"))
     total = op.ReduceSum(_losses(y, target, loss, copy), keepdims=0)
     total.name = names.fresh("loss")
-    gradient = Builder(1, DOMAIN).node("Gradient", *xs, outputs=len(xs), xs=weights, y=total.name)
+    gradient = Builder(1, TRAINING).node("Gradient", *xs, outputs=len(xs), xs=weights, y=total.name)
     for value in xs:
         if value.const_value is not None:
             graph.initializers.pop(str(value.name)).const_value = None

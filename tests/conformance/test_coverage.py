@@ -1,10 +1,11 @@
 import inspect
 import subprocess
 import sys
+from dataclasses import fields
 
 import onnx
 
-from foxfire.kernels.registry import find_kernel
+from foxfire.operators.record import find_operator
 
 # Gradient is replaced by the nodes that compute it as the model loads. The backend suite's simple cases run it.
 SCHEMAS = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.name != "Gradient"]
@@ -14,7 +15,7 @@ def test_every_operator_has_a_kernel_or_a_function_body_at_every_opset():
     missing = [
         (schema.domain, schema.name, schema.since_version)
         for schema in SCHEMAS
-        if not find_kernel(schema.domain, schema.name, schema.since_version)
+        if not find_operator(schema.domain, schema.name).kernel(schema.since_version)
         and not (schema.has_function or schema.has_context_dependent_function)
     ]
     assert len(SCHEMAS) > 600
@@ -24,11 +25,13 @@ def test_every_operator_has_a_kernel_or_a_function_body_at_every_opset():
 def test_every_kernel_takes_every_attribute_of_its_opsets():
     missing = []
     for schema in SCHEMAS:
-        if kernel := find_kernel(schema.domain, schema.name, schema.since_version):
-            parameters = inspect.signature(kernel.function).parameters
+        record = find_operator(schema.domain, schema.name)
+        if kernel := record.kernel(schema.since_version):
+            parameters = inspect.signature(kernel).parameters
+            taken = {*parameters, *(each.name for group in record.attributes.values() for each in fields(group))}
             if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
                 missing += [
-                    (schema.name, schema.since_version, name) for name in schema.attributes if name not in parameters
+                    (schema.name, schema.since_version, name) for name in schema.attributes if name not in taken
                 ]
     assert missing == []
 

@@ -12,7 +12,8 @@ from onnx.backend.test.loader import load_model_tests
 
 from foxfire.dtypes import numpy_type
 from foxfire.graph.schemas import find_schema
-from foxfire.kernels.registry import find_kernel
+from foxfire.operators.record import find_operator
+from foxfire.operators.traits import Trait
 from tests.support.graphs import make_model, run_model
 
 pytestmark = pytest.mark.slow
@@ -38,8 +39,8 @@ def examples():
     found = defaultdict(list)
     for case in cases:
         (node, *others), (inputs, _) = case.model.graph.node, case.data_sets[0]
-        kernel = find_kernel("", node.op_type, NEWEST)
-        if others or "_expanded" in case.name or node.domain or not kernel or not kernel.deterministic:
+        record = find_operator("", node.op_type)
+        if others or "_expanded" in case.name or node.domain or not record.kernel(NEWEST) or record.has(Trait.RANDOM):
             continue
         inputs = [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in inputs]
         if inputs and all(isinstance(x, np.ndarray | np.generic) and x.size for x in inputs):

@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 from foxfire import Status
-from foxfire.kernels.glow.tables import KINDS, fuse_table
+from foxfire.operators.glow.tables import KINDS, fuse_table
 from tests.support.cpu import Compiled, codes, normal, spoiled
 from tests.support.graphs import make_model, node_model, refused
 

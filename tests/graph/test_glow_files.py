@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 import foxfire
 from foxfire import Status
-from foxfire.kernels.glow.tables import fuse_table
+from foxfire.operators.glow.tables import fuse_table
 from tests.support.graphs import make_model, refused, run_model
 from tests.support.oracle import assert_same
 

@@ -11,7 +11,7 @@ from foxfire.context import RunContext
 from foxfire.graph.function import origins
 from foxfire.graph.loader import load
 from foxfire.graph.writer import to_proto
-from foxfire.kernels import registry
+from foxfire.operators import record
 from foxfire.passes import optimize
 from tests.support.graphs import define, doubling, make_model, parse_model, refused, run_model
 
@@ -212,8 +212,8 @@ def test_a_bad_function_is_refused(functions, status, cause):
 @pytest.mark.parametrize("call", ["Softsign(x)", "Elu(x)", "Gelu(x)", "LayerNormalization(x, small)"])
 def test_an_operator_without_a_kernel_runs_as_its_body(monkeypatch, call):
     model, op_type = graph(f"y = {call}"), call.partition("(")[0]
-    registry.all_kernels()
-    monkeypatch.delitem(registry._KERNELS, ("", op_type))
+    record.all_operators()
+    monkeypatch.delitem(record._OPERATORS, ("", op_type))
     assert op_type not in op_types(optimize(load(model))).split()
     np.testing.assert_allclose(run_model(model, X)[0], run_model(model, X, "oracle")[0], rtol=1e-5)
 

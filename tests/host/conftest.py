@@ -7,7 +7,8 @@ import pytest
 from foxfire import backends
 from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
-from foxfire.kernels import registry
+from foxfire.operators import record
+from foxfire.operators.traits import Trait
 from tests.support import card
 from tests.support.host import PATIENCE, model_of, wait_for
 
@@ -45,8 +46,8 @@ def operator(monkeypatch):
     """Registers a function as an operator of the domain `test`, for one test."""
 
     def register(op_type, function):
-        monkeypatch.setitem(registry._KERNELS, ("test", op_type), {})
-        registry.kernel(op_type, domain="test", deterministic=False)(function)
+        entry = record.Operator(op_type, "test", {1: function}, traits=Trait.OPAQUE)
+        monkeypatch.setitem(record._OPERATORS, ("test", op_type), entry)
 
     return register
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from foxfire import Status
-from foxfire.kernels.glow.tables import KINDS, fuse_table, unfuse_table
+from foxfire.operators.glow.tables import KINDS, fuse_table, unfuse_table
 from tests.support.graphs import refused, run_node
 from tests.support.oracle import assert_same, integers, normal
 

@@ -4,9 +4,11 @@ import random
 from typing import NamedTuple
 
 import numpy as np
+from onnx.defs import has
 
-from foxfire.graph.shapes.elementwise import BROADCASTING, UNARY
-from foxfire.graph.shapes.numeric import REDUCTIONS
+from foxfire.operators.elementwise.rules import broadcasting_axes
+from foxfire.operators.kit.axes import every_axis
+from foxfire.operators.record import all_operators
 from tests.kernels import test_ml
 from tests.kernels.random_nodes import FAMILIES
 from tests.kernels.test_microsoft import MICROSOFT, ZERO, codes, int32, scale
@@ -52,6 +54,15 @@ _ATTRIBUTES = {
     "Cast": {"to": 11},
     "RegexFullMatch": {"pattern": "1."},
 }
+
+
+def _standard(chosen):
+    return " ".join(each.op_type for each in all_operators() if not each.domain and has(each.op_type) and chosen(each))
+
+
+UNARY = _standard(lambda each: each.batch_axes is every_axis and not each.inputs and each.op_type != "Clip")
+BROADCASTING = _standard(lambda each: each.batch_axes is broadcasting_axes and each.op_type != "PRelu")
+REDUCTIONS = _standard(lambda each: each.op_type.startswith("Reduce"))
 
 
 def elementwise():

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.models import MODELS
 from foxfire import Status
+from foxfire.analysis.shapes import analyze
 from foxfire.graph.loader import load
-from foxfire.graph.shapes import analyze
 from tests.shapes.random_models import RandomModel, feed_of
 from tests.shapes.soundness import disagreements
 from tests.support.graphs import parse_model

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from foxfire.analysis.shapes import analyze
 from foxfire.graph.function import origins
 from foxfire.graph.loader import load
-from foxfire.graph.shapes import analyze
 from foxfire.graph.writer import to_proto
 from foxfire.passes.decompose import decompose
 from tests.kernels.test_microsoft import MICROSOFT, NODES, PROJECTION, ZERO, X, codes, int32, scale
@@ -15,7 +15,7 @@ from tests.support.graphs import node_model
 from tests.support.oracle import assert_same, integers, normal
 
 KEPT = {"GroupQueryAttention", "MatMulNBits", "GatherBlockQuantized", "QEmbedLayerNormalization"} | {
-    *("Tokenizer", "MurmurHash3", "CDist")
+    *("Tokenizer", "MurmurHash3", "CDist", "MoE", "QMoE", "CausalConvWithState", "Inverse", "CropAndResize")
 }
 CODING, IMAGE, GAIN = [scale(0.05), ZERO], codes(2, 3, 4, 5), normal(32)
 FUSED = NODES | {
@@ -61,7 +61,8 @@ def test_the_answer_stays_the_same(domain, opset, op_type, inputs, attributes, o
     assert not list(disagreements(function, analyze(function), feed, strict=True))
     before, basic = to_proto(function), decompose(function)
     assert to_proto(function) == before
-    if op_type in KEPT:
+    has_fixed_cache = op_type == "MultiHeadAttention" and len(inputs) > 8
+    if op_type in KEPT or has_fixed_cache:
         assert basic is function
         return
     shapes = analyze(basic)

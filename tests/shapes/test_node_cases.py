@@ -9,8 +9,8 @@ from onnx import numpy_helper
 from onnx.backend.test import loader
 
 from foxfire import FoxfireError
+from foxfire.analysis.shapes import analyze
 from foxfire.graph.loader import load
-from foxfire.graph.shapes import analyze
 from tests.shapes.soundness import disagreements
 
 pytestmark = pytest.mark.slow

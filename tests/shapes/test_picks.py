@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.models import MODELS
 from foxfire import Status
+from foxfire.analysis.shapes import analyze
 from foxfire.graph.loader import load
-from foxfire.graph.shapes import analyze
 from foxfire.passes import optimize
 from tests.shapes.random_models import RandomModel, feed_of, interpret, picked
 from tests.support.graphs import parse_model, refused, run_model

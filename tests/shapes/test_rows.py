@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.models import MODELS
+from foxfire.analysis.rows import why_not_batchable
 from foxfire.graph.loader import load
-from foxfire.graph.rows import why_not_batchable
 from foxfire.passes import optimize
 from tests.shapes.random_models import RandomModel, SizedModel, feed_of, interpret
 from tests.support.graphs import parse_model

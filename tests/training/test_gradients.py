@@ -4,7 +4,7 @@ from onnx import helper
 
 import foxfire
 from foxfire import Status
-from foxfire.passes.gradients.step import DEFINITIONS, DERIVATIVES
+from foxfire.operators.record import all_operators
 from tests.support.graphs import make_model, parse_model, refused, run_model
 
 TRAINING = "ai.onnx.preview.training"
@@ -139,7 +139,7 @@ def test_a_gradient_matches_finite_differences(op_type, inputs, attributes, dyna
 
 
 def test_every_rule_has_a_case():
-    assert {op_type for _, op_type in DERIVATIVES | DEFINITIONS} <= {case[0] for case in CASES}
+    assert {each.op_type for each in all_operators() if each.gradient or each.definition} <= {case[0] for case in CASES}
 
 
 def gradient_model(body, outputs="float[2] g", functions=""):

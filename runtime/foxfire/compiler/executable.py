@@ -16,8 +16,8 @@ from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.kernels.binding import read_only
 from foxfire.limits import check_tensor_size
+from foxfire.operators.calling import read_only
 from foxfire.values import HOST_MEMORY, DeviceTensor
 
 

@@ -10,20 +10,10 @@ from foxfire.descriptors import Quantization
 from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
+from foxfire.operators.record import inputs_with, operator_of
+from foxfire.operators.traits import QUANTIZED_DATA, QUANTIZED_WEIGHTS, Role, Trait
 
 _INTEGERS = frozenset(map(np.dtype, ("int8", "uint8", "int16", "uint16", "int32")))
-# The inputs that each operator dequantizes. The scale and the zero point follow each directly.
-_DEQUANTIZED_AT = {
-    "DequantizeLinear": (0,),
-    "QLinearConv": (0, 3),
-    "QLinearMatMul": (0, 3),
-    "QLinearAdd": (0, 3),
-    "QLinearMul": (0, 3),
-}
-# The input that is the scale of each operator's result.
-_OUTPUT_SCALE_AT = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6, "QLinearAdd": 6, "QLinearMul": 6}
-# These move elements about without changing what they stand for.
-_MOVES = frozenset(["Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "MaxPool", "Gather"])
 
 
 @dataclass(frozen=True)
@@ -48,11 +38,11 @@ def consumed_as(value: ir.Value) -> Quantization | None:
     while pending and None not in found:
         current = pending.pop()
         for node, index in current.uses():
-            if index in _DEQUANTIZED_AT.get(node.op_type, ()):
+            if _is_dequantized(node, index):
                 found.add(_parameters(node, index + 1, current, moved=current is not value))
-            elif node.op_type in _MOVES and index == 0:
+            elif _keeps_coding(node) and index == 0:
                 pending.append(node.outputs[0])
-            elif node.op_type != "Shape":
+            elif not operator_of(node).has(Trait.MEASUREMENT):
                 found.add(None)
     return found.pop() if len(found) == 1 else None
 
@@ -60,10 +50,20 @@ def consumed_as(value: ir.Value) -> Quantization | None:
 def _produced_as(value: ir.Value) -> Quantization | None:
     current: ir.Value | None = value
     while current is not None and (node := current.producer()) is not None and current.index() == 0:
-        if node.op_type in _OUTPUT_SCALE_AT:
-            return _parameters(node, _OUTPUT_SCALE_AT[node.op_type], current, moved=current is not value)
-        current = node.inputs[0] if node.op_type in _MOVES and node.inputs else None
+        if scales := inputs_with(node, Role.RESULT_SCALE):
+            return _parameters(node, scales[0], current, moved=current is not value)
+        current = node.inputs[0] if _keeps_coding(node) and node.inputs else None
     return None
+
+
+def _is_dequantized(node: ir.Node, index: int) -> bool:
+    """Whether the node takes this input as codes, with their scale and zero point as the next two."""
+    return tuple(operator_of(node).inputs[index : index + 3]) in (QUANTIZED_DATA, QUANTIZED_WEIGHTS)
+
+
+def _keeps_coding(node: ir.Node) -> bool:
+    """Whether its result holds elements of its first input alone, which then stand for what they did."""
+    return operator_of(node).has(Trait.MOVEMENT, Trait.MAXIMUM) and inputs_with(node, Role.DATA) == [0]
 
 
 def _parameters(node: ir.Node, scale_index: int, value: ir.Value, *, moved: bool) -> Quantization | None:
@@ -74,7 +74,7 @@ def _parameters(node: ir.Node, scale_index: int, value: ir.Value, *, moved: bool
         return None
     axis = 1
     if scale.const_value.size > 1:
-        per_axis = node.op_type in ("DequantizeLinear", "QuantizeLinear") and len(scale.const_value.shape) == 1
+        per_axis = operator_of(node).has(Trait.CONVERSION) and len(scale.const_value.shape) == 1
         if moved or not per_axis or node.attributes.get_int("block_size"):
             return None
         axis = node.attributes.get_int("axis", 1)

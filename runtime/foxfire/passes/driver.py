@@ -13,16 +13,17 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, constant, origins, place, reads, subgraphs, values_of
 from foxfire.graph.names import Names
 from foxfire.graph.reader import check_node_count
 from foxfire.graph.schemas import check_node, spell
-from foxfire.graph.shapes import Shapes, analyze
 from foxfire.graph.tensors import constant_tensor
 from foxfire.graph.wire import too_deep
 from foxfire.limits import LIMITS
+from foxfire.operators.kit.facts import Shapes
 
 # A node stands for all of its outputs, and an array for a new constant. An output that nothing reads may be left out.
 Replacement: TypeAlias = ir.Node | ir.Value | Array | Sequence[ir.Value | Array | None] | None

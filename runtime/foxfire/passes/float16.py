@@ -9,39 +9,12 @@ import onnx_ir as ir
 
 from foxfire.graph.building import Builder
 from foxfire.graph.function import all_graphs, small_constant
-from foxfire.graph.shapes.elementwise import BROADCASTING, UNARY
-from foxfire.graph.shapes.numeric import REDUCTIONS
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 from foxfire.passes.driver import Replacement, Rewriter, is_operator, with_inputs
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_MOVING = [
-    "Compress",
-    "Concat",
-    "DepthToSpace",
-    "Dropout",
-    "Expand",
-    "Flatten",
-    "Gather",
-    "GatherElements",
-    "GatherND",
-    "Identity",
-    "Pad",
-    "Reshape",
-    "Resize",
-    "Slice",
-    "SpaceToDepth",
-    "Split",
-    "Squeeze",
-    "Tile",
-    "Transpose",
-    "Trilu",
-    "Unsqueeze",
-    "Where",
-]
-_COMPUTING = f"""{UNARY} {BROADCASTING} {REDUCTIONS} AveragePool BatchNormalization Clip Conv ConvTranspose CumSum
-    Einsum Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization
-    LayerNormalization LogSoftmax LpNormalization LpPool MatMul MaxPool MeanVarianceNormalization PRelu
-    RMSNormalization Softmax""".split()
+_COMPUTING = (Trait.ELEMENTWISE, Trait.REDUCTION, Trait.NORMALIZATION, Trait.PRODUCT, Trait.WINDOW)
 
 op = Builder(13)
 
@@ -99,7 +72,8 @@ def _values_computed_with(nodes: list[ir.Node]) -> set[ir.Value | None]:
 
 
 def _moves(node: ir.Node) -> bool:
-    return is_operator(node, *_MOVING) and node.outputs[0].dtype == _HALF
+    is_movement = operator_of(node).has(Trait.MOVEMENT) or is_operator(node, "Dropout", "Resize")
+    return is_movement and node.outputs[0].dtype == _HALF
 
 
 def _computes(node: ir.Node) -> bool:
@@ -108,7 +82,9 @@ def _computes(node: ir.Node) -> bool:
         return _widens_exactly(node) and bool(node.outputs[0].uses())
     if _moves(node):
         return False
-    return is_operator(node, *_COMPUTING) and node.outputs[0].dtype == _HALF
+    record = operator_of(node)
+    is_arithmetic = record.has(*_COMPUTING) or is_operator(node, "CumSum", "Einsum")
+    return is_arithmetic and not node.domain and not record.has(Trait.ROUNDING) and node.outputs[0].dtype == _HALF
 
 
 def _widens_exactly(node: ir.Node) -> bool:

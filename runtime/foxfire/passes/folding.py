@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError
 from foxfire.graph.extract import extract
 from foxfire.graph.function import Function, all_graphs, constant, reads, subgraphs
-from foxfire.graph.shapes import Shapes, analyze
 from foxfire.graph.tensors import DeferredTensor, is_large
-from foxfire.kernels.binding import bind
-from foxfire.kernels.registry import find_kernel
+from foxfire.operators.calling import bind
+from foxfire.operators.kit.facts import Shapes
+from foxfire.operators.record import operator_of
 from foxfire.passes.driver import Replacement, Rewriter, Rule, has_one_reader, is_used, rule
 
 # Operators that cannot fail on any values of the right shapes.
@@ -113,7 +114,7 @@ def fold_constants(budget: Budget) -> Rule:
 
 def _static_results(node: ir.Node, function: Function) -> list[tuple[int, tuple[int, ...]]] | None:
     """The element type and shape of each output of a node that reads only constants, if they are certain."""
-    if not find_kernel(node.domain, node.op_type, function.opset(node)):
+    if not operator_of(node).kernel(function.opset(node)):
         return None
     alone = extract(function, [node], [], node.outputs)
     shapes, copy = analyze(alone), alone.graph[0]

@@ -15,8 +15,8 @@ from foxfire.graph.schemas import check_node, find_schema
 from foxfire.graph.tensors import TensorReader
 from foxfire.graph.wire import too_deep
 from foxfire.graph.writer import value_info, write_node
-from foxfire.kernels.registry import find_kernel
 from foxfire.limits import LIMITS
+from foxfire.operators.record import operator_of
 from foxfire.passes.driver import Replacement, Rewriter, rule
 
 
@@ -70,7 +70,7 @@ def _inline_function(node: ir.Node, rewriter: Rewriter) -> Replacement:
 def expand_operator(node: ir.Node, rewriter: Rewriter) -> Replacement:
     """An operator without a kernel -> the body that the standard gives it."""
     opset = rewriter.opset(node)
-    return None if find_kernel(node.domain, node.op_type, opset) else expansion(node, rewriter.function)
+    return None if operator_of(node).kernel(opset) else expansion(node, rewriter.function)
 
 
 def expansion(node: ir.Node, function: Function) -> list[ir.Value | None] | None:

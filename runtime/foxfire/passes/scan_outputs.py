@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.graph.function import Function, all_graphs
-from foxfire.graph.shapes import analyze
 
 
 def declare_scan_outputs(function: Function) -> None:

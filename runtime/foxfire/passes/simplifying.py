@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from foxfire.graph.function import origins, small_constant, subgraphs
 from foxfire.graph.tensors import is_large
-from foxfire.kernels.registry import find_kernel
+from foxfire.operators.record import is_repeatable
 from foxfire.passes.driver import Replacement, Rewriter, is_used, rule
 
 
@@ -67,8 +67,7 @@ def merge_twins(rewriter: Rewriter) -> None:
 
 def _identity(node: ir.Node, opset: int) -> Hashable | None:
     """Equal for two nodes only if their results always are."""
-    kernel = find_kernel(node.domain, node.op_type, opset)
-    if kernel is None or not kernel.deterministic:
+    if not is_repeatable(node, opset):
         return None
     attributes = []
     for name, each in sorted(node.attributes.items()):

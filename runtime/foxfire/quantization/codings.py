@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.kernels.common import DType
-from foxfire.kernels.glow.quantized import round_away
+from foxfire.operators.glow.quantized import round_away
+from foxfire.operators.kit.arrays import DType
 
 SCHEMAS = ("asymmetric", "symmetric", "symmetric-unsigned", "symmetric-power2")
 _CENTRED = 1.19e-7

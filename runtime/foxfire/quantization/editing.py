@@ -8,12 +8,12 @@ import onnx
 import onnx.version_converter
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, constant, origins, publish
 from foxfire.graph.loader import load
 from foxfire.graph.names import Names
-from foxfire.graph.shapes import analyze
 from foxfire.graph.tensors import constant_tensor
 from foxfire.graph.writer import to_proto
 from foxfire.passes import optimize

@@ -11,7 +11,7 @@ from foxfire.dtypes import Array
 from foxfire.graph.function import reads
 from foxfire.graph.loader import Source, load
 from foxfire.graph.schemas import find_schema
-from foxfire.kernels.glow.tables import KINDS
+from foxfire.operators.glow.tables import KINDS
 from foxfire.quantization.editing import Editor, check_choices
 from foxfire.quantization.roles import DIMENSION_READERS, KEEP_FLOAT32, LOOKUP, OWN_OF_ONE_TYPE, PRODUCTS
 from foxfire.quantization.tables import fuse_tables

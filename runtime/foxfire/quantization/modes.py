@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from foxfire.graph.function import Function
-from foxfire.kernels.glow.tables import KINDS
+from foxfire.operators.glow.tables import KINDS
 from foxfire.quantization.dynamic import quantize_dynamically
 from foxfire.quantization.editing import Editor, check_choices
 from foxfire.quantization.histograms import Histogram

@@ -7,10 +7,10 @@ import numpy as np
 import rich.console
 import rich.progress
 
+from foxfire.analysis.rows import why_not_batchable
 from foxfire.dtypes import Array, ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.graph.rows import why_not_batchable
 
 T = TypeVar("T")
 Feed: TypeAlias = Mapping[str, Any]

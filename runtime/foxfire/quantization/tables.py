@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import place
-from foxfire.kernels.glow.tables import KINDS, convert_fused_table, fuse_table
+from foxfire.operators.glow.tables import KINDS, convert_fused_table, fuse_table
 from foxfire.quantization.editing import Editor
 from foxfire.quantization.roles import FUSED_LOOKUPS
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.graph.shapes import analyze
 from foxfire_proto.open_inference import messages
 from foxfire_server.repository.config import Config, read_text
 from foxfire_server.repository.signature import DATATYPES, Shape, Signature, Tensor

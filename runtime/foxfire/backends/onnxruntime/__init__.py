@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.backends.onnxruntime.executable import SessionChain
 from foxfire.backends.onnxruntime.sessions import Runtime
 from foxfire.backends.onnxruntime.support import Prober
 from foxfire.backends.protocol import Assessment, Executable
 from foxfire.dtypes import numpy_type
 from foxfire.graph.function import Function, all_graphs
-from foxfire.graph.shapes import analyze
 from foxfire.values import HOST_MEMORY
 
 

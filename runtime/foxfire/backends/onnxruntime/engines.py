@@ -5,9 +5,9 @@ import onnx_ir as ir
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs
 from foxfire.graph.loader import load
-from foxfire.graph.shapes import Shapes
 from foxfire.graph.tensors import AbsentTensor
-from foxfire.kernels.engine import RUNTIME
+from foxfire.operators.engine import RUNTIME
+from foxfire.operators.kit.facts import Shapes
 from foxfire.passes import optimize
 
 _ATTRIBUTES = {

@@ -8,16 +8,16 @@ from typing import Any
 
 import onnx_ir as ir
 
+from foxfire.analysis.cut import Cuts
+from foxfire.analysis.shapes import analyze
 from foxfire.backends.onnxruntime.engines import open_engine
 from foxfire.backends.onnxruntime.sessions import Runtime
 from foxfire.context import RunContext
 from foxfire.dtypes import Array, Value
 from foxfire.errors import FoxfireError
-from foxfire.graph.cut import Cuts
 from foxfire.graph.function import Function, origins, place
-from foxfire.graph.shapes import analyze
 from foxfire.graph.writer import to_proto
-from foxfire.kernels.engine import is_engine
+from foxfire.operators.engine import is_engine
 from foxfire.tracing import TraceLevel
 
 

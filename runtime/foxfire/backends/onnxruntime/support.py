@@ -6,14 +6,15 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from foxfire.analysis.shapes import analyze
 from foxfire.backends.onnxruntime.engines import open_engine
 from foxfire.backends.onnxruntime.sessions import Runtime
 from foxfire.backends.protocol import Verdict
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, place, subgraphs
-from foxfire.graph.shapes import Shapes, analyze
 from foxfire.graph.writer import value_info, write_attribute
-from foxfire.kernels.engine import is_engine
+from foxfire.operators.engine import is_engine
+from foxfire.operators.kit.facts import Shapes
 from foxfire.report import Support
 
 # These make ONNX Runtime open files or load machine code, which no model may.

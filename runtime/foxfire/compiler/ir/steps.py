@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from foxfire.compiler.ir.buffers import Buffer, Imported
-from foxfire.graph.shapes import Guard
 from foxfire.graph.symbolic import Dim, Expr
+from foxfire.operators.kit.facts import Guard
 
 
 class Label(NamedTuple):

@@ -8,8 +8,9 @@ from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.fusion import Readers
 from foxfire.compiler.lower.site import LoweringSite, Recipe
 from foxfire.compiler.lower.values import Values
-from foxfire.graph.shapes import Shapes, axes_of
 from foxfire.graph.symbolic import lower_bound, symbols_of
+from foxfire.operators.kit.facts import Shapes
+from foxfire.operators.kit.parameters import axes_of
 
 # Finding a part's offset takes a pass over the others.
 _MAX_PARTS = 64

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.steps import Check, Emulation, Label, LoweredGraph, Reading, needed_items
 from foxfire.compiler.ir.terms import Term
@@ -21,7 +22,6 @@ from foxfire.compiler.lower.table import Lowerings
 from foxfire.compiler.lower.values import Values
 from foxfire.dtypes import numpy_type
 from foxfire.graph.function import Function, all_graphs, captures, place, reads, subgraphs
-from foxfire.graph.shapes import analyze
 from foxfire.graph.symbolic import Expr, symbols_of
 
 

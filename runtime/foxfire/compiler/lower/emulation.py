@@ -7,7 +7,7 @@ import onnx_ir as ir
 from foxfire.compiler.ir.steps import Emulation, Label, LoweredGraph
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function, captures, origins, reads, subgraphs
-from foxfire.kernels.binding import prepare
+from foxfire.operators.calling import prepare
 
 
 def refusal(node: ir.Node, function: Function) -> FoxfireError | None:

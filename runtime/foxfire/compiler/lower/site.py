@@ -14,8 +14,8 @@ from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import Shape, View
 from foxfire.compiler.lower.emitter import Emitter
 from foxfire.compiler.lower.values import Values
-from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim
+from foxfire.operators.kit.facts import Shapes
 
 FLOATS = ("float16", "float32", "float64")
 SINGLE = ("float16", "float32")

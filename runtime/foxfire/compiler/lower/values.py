@@ -13,8 +13,8 @@ from foxfire.compiler.ir.views import Shape, View
 from foxfire.compiler.lower.emitter import Emitter
 from foxfire.dtypes import Array, numpy_type
 from foxfire.graph.function import small_constant
-from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim, product
+from foxfire.operators.kit.facts import Shapes
 
 
 def _listed(dtype: str, *numbers: int) -> Array:

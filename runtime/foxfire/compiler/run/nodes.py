@@ -12,7 +12,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, captures, subgraphs
 from foxfire.graph.schemas import value_type
 from foxfire.graph.symbolic import Expr
-from foxfire.kernels.binding import bind
+from foxfire.operators.calling import bind
 from foxfire.values import PlacedValue
 
 # Takes a subgraph's inputs and then its captures, the run's context, and the values of the symbols so far.

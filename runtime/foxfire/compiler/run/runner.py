@@ -18,7 +18,7 @@ from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.graph.function import Function
 from foxfire.graph.symbolic import Expr
-from foxfire.kernels.binding import read_only
+from foxfire.operators.calling import read_only
 from foxfire.tracing import TraceLevel
 from foxfire.values import HOST_MEMORY
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from foxfire.analysis.cut import Cuts
+from foxfire.analysis.shapes import analyze
 from foxfire.backends.protocol import Assessment
-from foxfire.graph.cut import Cuts
 from foxfire.graph.function import Function
-from foxfire.graph.shapes import analyze
 from foxfire.host.devices.device import DeviceManager, Footprint
 from foxfire.host.placing.sizing import Sizes
 

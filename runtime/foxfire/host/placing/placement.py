@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from foxfire.analysis.rows import why_not_batchable
 from foxfire.backends.protocol import Verdict
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, needed_nodes, origins
-from foxfire.graph.rows import why_not_batchable
 from foxfire.host.devices.device import DeviceManager, Footprint
 from foxfire.host.placing.filling import Devices, Partition
 from foxfire.host.placing.partitioner import Partitioner
 from foxfire.host.placing.pieces import Cutter
 from foxfire.host.placing.plan import Plan
 from foxfire.host.placing.survey import Fate, Survey
-from foxfire.kernels.engine import RUNTIME
+from foxfire.operators.engine import RUNTIME
 from foxfire.passes import optimize
 from foxfire.report import NodeReport, PartitionReport, Report, Support
 

@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from foxfire.dtypes import numpy_type
 from foxfire.graph.function import Function, reads
-from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
+from foxfire.operators.kit.costs import CostSite
+from foxfire.operators.kit.facts import Shapes
+from foxfire.operators.record import operator_of
 
 # The length that a typical run has for a dynamic axis other than the first.
 _TYPICAL_LENGTH = 128
-_PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul", "MatMulNBits", "DynamicQuantizeMatMul")
-_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "ConvTranspose": 1, "QLinearConv": 3}
 # Roughly the multiply-adds that a core does in the time that it takes to write one element.
 _ELEMENT_COST = 16
 
@@ -44,15 +44,9 @@ class Sizes:
     def cost(self, node: ir.Node) -> int:
         """A node's time, in multiply-adds."""
         written = sum(math.prod(self._typical_shape(value)) for value in node.outputs)
-        first = self._typical_shape(node.inputs[0]) if node.inputs else ()
-        depth = 0
-        if node.op_type in _PRODUCTS and first:
-            depth = first[-1]
-        elif node.op_type in ("Gemm", "FusedGemm") and first:
-            depth = first[0 if node.attributes.get_int("transA", 0) else -1]
-        elif node.op_type in _CONVOLUTIONS and len(node.inputs) > _CONVOLUTIONS[node.op_type]:
-            depth = math.prod(self._typical_shape(node.inputs[_CONVOLUTIONS[node.op_type]])[1:])
-        return written * (depth + _ELEMENT_COST)
+        record = operator_of(node)
+        multiply_adds = record.cost(CostSite(node, record.inputs, self._typical_shape)) if record.cost else 0
+        return written * _ELEMENT_COST + multiply_adds
 
     @property
     def _typical(self) -> dict[Dim, int]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from foxfire.analysis.shapes import analyze
 from foxfire.backends.protocol import Verdict
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, origins, place, subgraphs
-from foxfire.graph.shapes import analyze
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.placing.filling import Devices, Partition
 from foxfire.host.placing.pieces import Cutter, Piece
-from foxfire.kernels.engine import RUNTIME, is_engine
+from foxfire.operators.engine import RUNTIME, is_engine
 from foxfire.report import Support
 
 

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
-
-_LOOKUPS = ("Gather", "SparseLengths", "EmbeddingBag")
-_WIDENINGS = ("Cast", "DequantizeLinear")
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 
 
 def table_of(node: ir.Node) -> ir.Value | None:
     """The large constant that a node looks rows up in, if it is such a node."""
-    table = node.inputs[0] if node.inputs and any(word in node.op_type for word in _LOOKUPS) else None
-    if table is not None and (producer := table.producer()) is not None and producer.op_type in _WIDENINGS:
+    table = node.inputs[0] if node.inputs and operator_of(node).has(Trait.LOOKUP) else None
+    if table is not None and (producer := table.producer()) is not None and operator_of(producer).has(Trait.CONVERSION):
         table = producer.inputs[0]
     if table is None or table.const_value is None or table.const_value.size <= SMALL_TENSOR_ELEMENTS:
         return None
@@ -33,7 +32,7 @@ def lookup_groups(nodes: Sequence[ir.Node]) -> dict[ir.Node, list[ir.Node]]:
         if (table := table_of(node)) is not None:
             group_of[node] = firsts.setdefault(table, node)
             users = node.outputs[0].consumers()
-            if len(users) == 1 and users[0].op_type.startswith("Reduce"):
+            if len(users) == 1 and operator_of(users[0]).has(Trait.REDUCTION):
                 group_of[users[0]] = group_of[node]
     for node in reversed(nodes):
         served = {group_of.get(user) for user in node.successors()}

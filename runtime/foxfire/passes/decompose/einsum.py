@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from foxfire.graph.shapes.numeric import einsum_terms
+from foxfire.operators.numeric.linalg import einsum_terms
 from foxfire.passes.decompose.parts import Fused, decomposition, fixed, op, permuted, require
 from foxfire.passes.driver import Replacement
 

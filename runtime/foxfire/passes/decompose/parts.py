@@ -10,7 +10,7 @@ from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError
 from foxfire.graph.building import Builder
 from foxfire.graph.symbolic import Dim
-from foxfire.kernels.binding import prepare
+from foxfire.operators.calling import prepare
 from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used
 
 MICROSOFT = "com.microsoft"

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from foxfire.graph.building import Builder
-from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import exact_div
+from foxfire.operators.kit.facts import Shapes
 from foxfire.passes.driver import Replacement, with_inputs
 from foxfire.passes.picks.regions import Member, Region, shape_readers
 

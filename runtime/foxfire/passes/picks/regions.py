@@ -8,11 +8,12 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from foxfire.graph.axes import flow
+from foxfire.analysis.axes import flow
 from foxfire.graph.function import small_constant
-from foxfire.graph.shapes import Shapes, axes_of, slice_steps
 from foxfire.graph.symbolic import Dim, exact_div, lower_bound, maximum, minimum, product, symbols_of
 from foxfire.graph.tensors import is_large
+from foxfire.operators.kit.facts import Shapes
+from foxfire.operators.kit.parameters import axes_of, slice_steps
 from foxfire.passes.driver import is_operator, is_used
 
 # Without one of these on the way, too little is saved.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from foxfire.dtypes import ValueSpec
 from foxfire.graph.function import Function
-from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim
+from foxfire.operators.kit.facts import Shapes
 
 
 class InputAxis(NamedTuple):

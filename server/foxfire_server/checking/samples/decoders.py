@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from foxfire.graph.function import Function, all_graphs
-from foxfire.graph.shapes import Shapes
 from foxfire.graph.symbolic import Dim, Expr, symbols_of
+from foxfire.operators.kit.facts import Shapes
 from foxfire_server.checking.samples.axes import InputAxis, declared_shape, free_axes, input_symbols
 
 # The inputs that are caches, each with the output that extends it. The last axis but one counts tokens.

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from foxfire.analysis.shapes import analyze
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.graph.shapes import Shapes, analyze
 from foxfire.graph.symbolic import symbols_of
+from foxfire.operators.kit.facts import Shapes
 from foxfire_server.checking.samples.axes import InputAxis, declared_shape, free_axes, input_symbols
 from foxfire_server.checking.samples.decoders import Decoder, find_decoder
 

@@ -20,8 +20,8 @@ from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.rules.quantization import BYTES, saturated
 from foxfire.compiler.lower.site import SINGLE, require
 from foxfire.dtypes import Array
-from foxfire.graph.shapes import axes_of
 from foxfire.graph.symbolic import Dim, ceil_div, product
+from foxfire.operators.kit.parameters import axes_of
 
 # With more products than this, a sum could leave int32.
 _MAX_EXACT_DEPTH = 2**31 // 255**2

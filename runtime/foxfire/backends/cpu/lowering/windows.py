@@ -14,8 +14,8 @@ from foxfire.compiler.ir.constants import filled
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import Finish, require
-from foxfire.graph.shapes import Window, window
 from foxfire.graph.symbolic import Dim, maximum, minimum, product
+from foxfire.operators.kit.parameters import Window, window
 
 # A chunk's table has an address for each tap of each row.
 _MAX_TAPS = 4096

@@ -21,8 +21,8 @@ from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.run.blas import blas_threads
 from foxfire.dtypes import Array
-from foxfire.graph.shapes import Window
 from foxfire.graph.symbolic import ceil_div, maximum, minimum, product
+from foxfire.operators.kit.parameters import Window
 
 # With fewer channels the transforms cost what the products save.
 _LEAST_CHANNELS = 32

@@ -11,7 +11,7 @@ from foxfire.compiler.ir.terms import Term, apply, constant, load, position, whe
 from foxfire.compiler.lower.site import FLOATS, Fusible, LoweringSite, require
 from foxfire.compiler.lower.table import lowers
 from foxfire.graph.function import small_constant
-from foxfire.graph.shapes import operand_shapes
+from foxfire.operators.kit.parameters import operand_shapes
 
 _NUMBERS = tuple(name for name in ITEM_SIZES if name != "bool")
 _INTEGERS = tuple(name for name in _NUMBERS if name not in FLOATS)

@@ -13,8 +13,8 @@ from foxfire.compiler.lower.rules.movement import cropped, padded
 from foxfire.compiler.lower.site import Fusible, LoweringSite, Recipe, Standalone, require
 from foxfire.compiler.lower.table import lowers
 from foxfire.dtypes import Array
-from foxfire.graph.shapes import axes_of, pad_amounts
 from foxfire.graph.symbolic import is_nonnegative
+from foxfire.operators.kit.parameters import axes_of, pad_amounts
 
 _INDICES = ("int32", "int64")
 

@@ -8,8 +8,8 @@ from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.emitter import Emitter
 from foxfire.compiler.lower.site import LoweringSite, Standalone, require
 from foxfire.compiler.lower.table import lowers
-from foxfire.graph.shapes import axes_of, slice_steps, split_sizes
 from foxfire.graph.symbolic import Dim, maximum, product
+from foxfire.operators.kit.parameters import axes_of, slice_steps, split_sizes
 
 
 def _viewing(site: LoweringSite, change: Callable[[View], View]) -> Standalone:

@@ -6,7 +6,7 @@ from foxfire.compiler.ir.terms import Term, apply, constant, load, where
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import SINGLE, Fusible, LoweringSite, Standalone, require
 from foxfire.compiler.lower.table import lowers
-from foxfire.graph.shapes import axes_of
+from foxfire.operators.kit.parameters import axes_of
 
 BYTES = ("int8", "uint8")
 _CODES = (*BYTES, "int16", "uint16")

@@ -10,8 +10,8 @@ from foxfire.compiler.lower.emitter import Emitter
 from foxfire.compiler.lower.rules.elementwise import log1p
 from foxfire.compiler.lower.site import FLOATS, Fusible, LoweringSite, Recipe, Standalone, require
 from foxfire.compiler.lower.table import lowers
-from foxfire.graph.shapes import axes_of
 from foxfire.graph.symbolic import product
+from foxfire.operators.kit.parameters import axes_of
 
 
 class Reducer(NamedTuple):

@@ -15,7 +15,7 @@ from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import small_constant
 from foxfire.graph.symbolic import Dim
-from foxfire.kernels.binding import prepare
+from foxfire.operators.calling import prepare
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 

@@ -11,9 +11,9 @@ from foxfire.compiler.ir.steps import Label
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import FLOATS, SINGLE, DeclinedError, Standalone, require
 from foxfire.graph.function import origins
-from foxfire.graph.shapes import axes_of
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, product
-from foxfire.kernels.glow.tables import KINDS
+from foxfire.operators.glow.tables import KINDS
+from foxfire.operators.kit.parameters import axes_of
 
 _DOMAIN = "ai.foxfire"
 _INDICES = ("int32", "int64")

@@ -20,8 +20,8 @@ from foxfire.compiler.ir.terms import load, source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.rules.movement import padded
 from foxfire.compiler.lower.site import Anchor, Finish
-from foxfire.graph.shapes import Window
 from foxfire.graph.symbolic import Dim, product
+from foxfire.operators.kit.parameters import Window
 
 # With fewer channels a tap is too short for the tile, and the taps of a kernel row are read as one.
 _FEW_CHANNELS = 16

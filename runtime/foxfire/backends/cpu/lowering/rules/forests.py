@@ -13,9 +13,9 @@ from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import Standalone, require
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import ceil_div, maximum, minimum
-from foxfire.kernels.binding import prepare
-from foxfire.kernels.ml.forest import Forest
-from foxfire.kernels.ml.trees import Ensemble
+from foxfire.operators.calling import prepare
+from foxfire.operators.ml.forest import Forest
+from foxfire.operators.ml.trees import Ensemble
 
 # Enough rows to use a group of trees well while it is in the cache.
 _ROWS_IN_CHUNK = 128

@@ -20,8 +20,8 @@ from foxfire.compiler.ir.terms import load, source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import Anchor, Finish
 from foxfire.dtypes import Array
-from foxfire.graph.shapes import Window
 from foxfire.graph.symbolic import product
+from foxfire.operators.kit.parameters import Window
 
 # Up to this many, a table of every tap's address is quicker than finding the taps that meet the image.
 _FEW_TAPS = 64

@@ -1,1 +1,0 @@
-"""NumPy operators, a module for each family. Private."""

@@ -1,0 +1,1 @@
+"""Operators that decode, resize and sample images, and choose boxes."""

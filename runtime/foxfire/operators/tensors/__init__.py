@@ -1,0 +1,1 @@
+"""Operators that make, rearrange and pick from tensors."""
