@@ -92,7 +92,9 @@ def transform_filters(scheme: Scheme, filters: Array) -> Array:
     """From [out, in, *taps] to [point, in, out]."""
     matrix = functools.reduce(np.kron, [axis.filter_matrix() for axis in scheme]).astype(np.float32)
     outputs, inputs = filters.shape[:2]
-    return (matrix @ filters.reshape(outputs, inputs, -1).T.reshape(-1, inputs * outputs)).reshape(-1, inputs, outputs)
+    by_tap = filters.reshape(outputs, inputs, -1).T.reshape(-1, inputs * outputs)
+    # Not `@`: a fork can hang for ever while another thread is inside OpenBLAS, even with its threads set to one.
+    return np.einsum("pt,tn->pn", matrix, by_tap).reshape(-1, inputs, outputs)
 
 
 def _along_each_axis(

@@ -19,7 +19,6 @@ from foxfire.backends.cpu.machine.memory import ALIGNMENT
 from foxfire.compiler.ir.constants import constant_view, reader
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
-from foxfire.compiler.run.blas import blas_threads
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import ceil_div, maximum, minimum, product
 from foxfire.operators.kit.parameters import Window
@@ -84,10 +83,8 @@ def _filters(weights: View, scheme: Scheme, width: int, panel_width: int) -> Vie
     points = math.prod(axis.size for axis in scheme)
 
     def make() -> Array:
-        # OpenBLAS stops its threads at a fork, and a product that was using them then never ends.
-        with blas_threads(1):
-            transformed = winograd.transform_filters(scheme, read())
-        return as_panels(as_panels(transformed, width).swapaxes(0, 1), panel_width)
+        blocks = as_panels(winograd.transform_filters(scheme, read()), width).swapaxes(0, 1)
+        return as_panels(blocks, panel_width)
 
     return constant_view("float32", (ceil_div(filters, width), points, channels, width), make)
 
