@@ -96,6 +96,11 @@ TRAPS = {
         {"x": ("B", "Zero", 8)},
         "p = MatMul(x, wq) s = Shape<end=2>(x) c = Concat<axis=0>(s, last) y = Slice(p, last, end, one) z = Neg(c)",
     ),
+    "a computed 0 that copies the picked axis": (
+        {"x": ("Zero", "Zero", 8)},
+        f"""f = Reshape(x, flat) p = MatMul(f, wq) s = Shape(x) r = Reshape(p, s) {FIRST} y = Gather<axis=2>(r, i)
+        z = Neg(x)""",
+    ),
     "a scale for each position": (
         {"x": (1, 8, 8)},
         """p = MatMul(x, wq) n = com.microsoft.SkipSimplifiedLayerNormalization(p, x, wk)

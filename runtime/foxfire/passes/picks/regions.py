@@ -235,14 +235,14 @@ class RegionFinder:
         if after[result.axis] != result.length and not isinstance(target[result.axis], int):
             return {}
         elements_before = product(after[: result.axis]) * result.outer
-        copied_axes = {axis for axis, entry in enumerate(target) if entry == 0}
         for axis, dim in enumerate(before):
             length = dim if self._is_known_equal(node, dim, result.length) else result.length
             outer = exact_div(elements_before, product(before[:axis]))
-            if outer is None or exact_div(dim, outer * length) is None:
+            inner = None if outer is None else exact_div(dim, outer * length)
+            if outer is None or inner is None:
                 continue
             # An entry of 0 copies a dimension, which is right only if it shrinks on both sides or on neither.
-            if axis == result.axis or copied_axes.isdisjoint((axis, result.axis)):
+            if axis == result.axis or (target[result.axis] != 0 and not _may_copy(target, axis, outer * inner)):
                 return {0: Positions(axis, length, outer)}
         return {}
 
@@ -252,6 +252,13 @@ class RegionFinder:
             guard.dim == before - after for guard in self.shapes.guards(reshape) if guard.filler is not None
         )
         return is_assumed and self._first_to_check[before - after] is not reshape
+
+
+def _may_copy(target: tuple[Dim, ...], axis: int, shrunken: Dim) -> bool:
+    """Whether Reshape may copy this dimension of its input, other than as the 0 that it would have been anyway."""
+    if axis >= len(target) or isinstance(entry := target[axis], int):
+        return target[axis : axis + 1] == (0,)
+    return lower_bound(entry) < 1 and exact_div(shrunken, entry) is None
 
 
 def _what_all_readers_want(value: ir.Value, wanted: Mapping[tuple[ir.Node, int], Positions]) -> Positions | None:
