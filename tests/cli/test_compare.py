@@ -5,8 +5,8 @@ import pytest
 
 from foxfire import Status
 from foxfire.graph.loader import load
-from foxfire.passes import recomposing, simplifying
 from foxfire.passes.driver import rule
+from foxfire.passes.simplifying import no_ops, recomposing
 from foxfire_server.checking.comparison import relative_error
 from foxfire_server.checking.divergence import verify
 from foxfire_server.demo import MODEL
@@ -32,7 +32,7 @@ def test_the_first_node_to_diverge_is_named(foxfire, model):
 @pytest.mark.parametrize("device", ["cpu", "interpreter"])
 def test_a_faulty_rewrite_is_seen(foxfire, model, monkeypatch, device):
     path = model(CHAIN.format(type="float", alpha=0.1))
-    monkeypatch.setattr(simplifying, "skip_identity", rule("LeakyRelu")(lambda node, _: node.inputs[0]))
+    monkeypatch.setattr(no_ops, "skip_identity", rule("LeakyRelu")(lambda node, _: node.inputs[0]))
     (result,) = foxfire("compare", path, "--device", device, "--shape", "N=8", "--json", status=1).json
     assert result["first_divergence"]["node"] == "make_b"
     feed = {"x": np.float32([[-1, 1, -2, 2]])}

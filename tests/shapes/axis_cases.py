@@ -12,7 +12,7 @@ from foxfire.operators.record import all_operators
 from tests.kernels import test_ml
 from tests.kernels.random_nodes import FAMILIES
 from tests.kernels.test_microsoft import MICROSOFT, ZERO, codes, int32, scale
-from tests.shapes import test_decompose
+from tests.passes import test_decompose
 from tests.support import forests
 from tests.support.oracle import integers, normal
 

@@ -124,3 +124,14 @@ def is_repeatable(node: ir.Node, opset: int) -> bool:
     """Whether the same inputs always give the same results."""
     record = operator_of(node)
     return record.kernel(opset) is not None and not record.has(Trait.OPAQUE) and not is_random(node)
+
+
+def is_matrix_product(node: ir.Node) -> bool:
+    record = operator_of(node)
+    return record.has(Trait.PRODUCT) and not record.has(Trait.WINDOW)
+
+
+def never_fails(node: ir.Node) -> bool:
+    """Whether it answers for any values of the right shapes. Only integers cannot be divided by zero."""
+    dtype = node.outputs[0].dtype if (node.domain, node.op_type) == ("", "Div") else None
+    return operator_of(node).has(Trait.INFALLIBLE) or (dtype is not None and dtype.is_floating_point())

@@ -18,6 +18,8 @@ class Trait(Flag):
     REDUCTION = auto()
     # It scales its data by statistics of the data, or by stored ones.
     NORMALIZATION = auto()
+    # Each element of the result combines those up to its own, along an axis.
+    CUMULATIVE = auto()
     # It sums products of its data and its weights.
     PRODUCT = auto()
     # It works on windows of an image: a convolution if it is a product, and otherwise a pool.
@@ -30,6 +32,14 @@ class Trait(Flag):
     RESHAPE = auto()
     # It reads those entries of its first input that its indices name.
     LOOKUP = auto()
+    # It replaces or updates those entries of its first input that its indices name.
+    SCATTER = auto()
+    # It interpolates its data at other positions.
+    RESAMPLING = auto()
+    # It makes a regular pattern, whose size its inputs give.
+    GENERATOR = auto()
+    # No values of the right shapes make it fail, so it may be computed of weights that have not been read yet.
+    INFALLIBLE = auto()
     # It reads the shape of its input, and no element.
     MEASUREMENT = auto()
     # It draws random numbers, unless it has a training flag and that is off.

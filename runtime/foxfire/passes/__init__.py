@@ -4,12 +4,15 @@ from collections.abc import Collection
 
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
-from foxfire.passes import folding, fusing, inlining, labels, recomposing, reshaping, simplifying
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 from foxfire.passes.driver import Rewriter, remove_dead_code
-from foxfire.passes.float16 import carry_float32
-from foxfire.passes.gradients import expand_gradients
+from foxfire.passes.expanding import inlining
+from foxfire.passes.expanding.float16 import carry_float32
+from foxfire.passes.expanding.gradients import expand_gradients
+from foxfire.passes.expanding.scan_outputs import declare_scan_outputs
 from foxfire.passes.picks import hoist_picks
-from foxfire.passes.scan_outputs import declare_scan_outputs
+from foxfire.passes.simplifying import batch_norm, folding, no_ops, recomposing, reshaping, string_labels, twins
 
 __all__ = ["optimize"]
 
@@ -42,15 +45,15 @@ def _simplify(rewriter: Rewriter) -> None:
     rules = [
         inlining.take_branch,
         inlining.expand_operator,  # Some bodies need the types that only a branch taken shows.
-        simplifying.skip_identity,
-        simplifying.skip_cast,
-        simplifying.skip_dropout,
-        simplifying.resolve_cast,
+        no_ops.skip_identity,
+        no_ops.skip_cast,
+        no_ops.skip_dropout,
+        no_ops.resolve_cast,
         recomposing.recompose_log_softmax,
         folding.fold_constants(budget),
         reshaping.keep_dimensions,
-        fusing.fold_batch_norm,
-        labels.number_labels,
+        batch_norm.fold_batch_norm,
+        string_labels.number_labels,
     ]
     rewriter.sweep(rules)
     for _ in range(_MAX_ROUNDS):
@@ -58,10 +61,10 @@ def _simplify(rewriter: Rewriter) -> None:
             break
         if not rewriter.sweep(rules):
             break
-    simplifying.merge_twins(rewriter)
+    twins.merge_twins(rewriter)
     hoist_picks(rewriter)
     remove_dead_code(result.graph)
 
 
 def _reads_dimensions(function: Function) -> bool:
-    return any(node.op_type in ("Shape", "Size") for graph in all_graphs(function.graph) for node in graph)
+    return any(operator_of(node).has(Trait.MEASUREMENT) for graph in all_graphs(function.graph) for node in graph)

@@ -12,7 +12,7 @@ from foxfire.compiler.run.runner import Program
 from foxfire.dtypes import numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, subgraphs
-from foxfire.passes.recomposing import recompose
+from foxfire.passes.simplifying.recomposing import recompose
 from foxfire.report import Support
 from foxfire.values import HOST_MEMORY
 

@@ -39,6 +39,7 @@ def _subtract_gradient(site: GradientSite) -> list[ir.Value]:
 unary_operator(
     "Abs",
     kernels=with_memory_hint(unary_kernel(np.abs)),
+    traits=Trait.INFALLIBLE,
     on_sizes=lambda site, a: site.unwrapped(maximum(a, -a)),
     gradient=lambda x, y, dy: op.Mul(dy, op.Sign(x)),
 )
@@ -51,7 +52,12 @@ unary_operator("Atanh", kernels={9: unary_kernel(np.arctanh)})
 unary_operator("Ceil", kernels=with_memory_hint(unary_kernel(np.ceil)), gradient=lambda x, y, dy: None)
 unary_operator("Cos", kernels={7: unary_kernel(np.cos)}, gradient=lambda x, y, dy: op.Neg(op.Mul(dy, op.Sin(x))))
 unary_operator("Cosh", kernels={9: unary_kernel(np.cosh)})
-unary_operator("Exp", kernels=with_memory_hint(unary_kernel(np.exp)), gradient=lambda x, y, dy: op.Mul(dy, y))
+unary_operator(
+    "Exp",
+    kernels=with_memory_hint(unary_kernel(np.exp)),
+    traits=Trait.INFALLIBLE,
+    gradient=lambda x, y, dy: op.Mul(dy, y),
+)
 unary_operator("Expm1", kernels={29: unary_kernel(np.expm1)})
 unary_operator("Floor", kernels=with_memory_hint(unary_kernel(np.floor)), gradient=lambda x, y, dy: None)
 unary_operator("Log", kernels=with_memory_hint(unary_kernel(np.log)), gradient=lambda x, y, dy: op.Div(dy, x))
@@ -59,12 +65,14 @@ unary_operator("Log1p", kernels={29: unary_kernel(np.log1p)})
 unary_operator(
     "Neg",
     kernels=with_memory_hint(unary_kernel(np.negative)),
+    traits=Trait.INFALLIBLE,
     on_sizes=lambda site, a: site.unwrapped(-a),
     gradient=lambda x, y, dy: op.Neg(dy),
 )
 unary_operator(
     "Reciprocal",
     kernels=with_memory_hint(unary_kernel(np.reciprocal)),
+    traits=Trait.INFALLIBLE,
     gradient=lambda x, y, dy: op.Neg(op.Mul(dy, op.Mul(y, y))),
 )
 unary_operator("Round", kernels={11: unary_kernel(np.rint)}, gradient=lambda x, y, dy: None)
@@ -72,7 +80,10 @@ unary_operator("Sign", kernels={9: unary_kernel(np.sign)}, gradient=lambda x, y,
 unary_operator("Sin", kernels={7: unary_kernel(np.sin)}, gradient=lambda x, y, dy: op.Mul(dy, op.Cos(x)))
 unary_operator("Sinh", kernels={9: unary_kernel(np.sinh)})
 unary_operator(
-    "Sqrt", kernels=with_memory_hint(unary_kernel(np.sqrt)), gradient=lambda x, y, dy: op.Div(dy, op.Add(y, y))
+    "Sqrt",
+    kernels=with_memory_hint(unary_kernel(np.sqrt)),
+    traits=Trait.INFALLIBLE,
+    gradient=lambda x, y, dy: op.Div(dy, op.Add(y, y)),
 )
 unary_operator("Tan", kernels={7: unary_kernel(np.tan)})
 unary_operator(
@@ -83,18 +94,21 @@ unary_operator(
 broadcasting_operator(
     "Add",
     kernels=with_explicit_broadcast(binary_kernel(np.add)),
+    traits=Trait.INFALLIBLE,
     on_sizes=lambda site, a, b: site.unwrapped(a + b),
     gradient=_add_gradient,
 )
 broadcasting_operator(
     "Mul",
     kernels=with_explicit_broadcast(binary_kernel(np.multiply)),
+    traits=Trait.INFALLIBLE,
     on_sizes=lambda site, a, b: site.unwrapped(a * b),
     gradient=_multiply_gradient,
 )
 broadcasting_operator(
     "Sub",
     kernels=with_explicit_broadcast(binary_kernel(np.subtract)),
+    traits=Trait.INFALLIBLE,
     on_sizes=lambda site, a, b: site.unwrapped(a - b),
     gradient=_subtract_gradient,
 )

@@ -73,7 +73,7 @@ def _cast_shape(site: ShapeSite) -> None:
 operator(
     "Cast",
     kernels={1: _early_cast, 6: cast},
-    traits=Trait.ELEMENTWISE | Trait.CONVERSION,
+    traits=Trait.ELEMENTWISE | Trait.CONVERSION | Trait.INFALLIBLE,
     shape=_cast_shape,
     batch_axes=every_axis,
     gradient=lambda site: [op.CastLike(site.dy, site.x)],

@@ -26,7 +26,7 @@ from foxfire.operators.kit.arrays import (
 from foxfire.operators.kit.axes import OPAQUE, AxesSite, Flow
 from foxfire.operators.kit.shapes import ShapeSite, UnknownError
 from foxfire.operators.record import operator
-from foxfire.operators.traits import Role
+from foxfire.operators.traits import Role, Trait
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMATIONS = (
@@ -278,6 +278,7 @@ operator(
     "Resize",
     kernels={10: resize_from_corner, 11: resize},
     inputs=(Role.DATA, Role.SETTING, Role.SETTING, Role.SIZES),
+    traits=Trait.RESAMPLING,
     shape=_resize_shape,
     batch_axes=_resize_axes,
 )
@@ -285,6 +286,7 @@ operator(
     "Upsample",
     kernels={1: upsample_image, 7: upsample, 9: resize_from_corner},
     inputs=(Role.DATA, Role.SETTING),
+    traits=Trait.RESAMPLING,
     shape=_resize_shape,
     batch_axes=_resize_axes,
 )

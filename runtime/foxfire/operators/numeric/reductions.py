@@ -230,6 +230,7 @@ operator(
     "CumSum",
     kernels={11: _cumulative(np.add)},
     inputs=(Role.DATA, Role.SETTING),
+    traits=Trait.CUMULATIVE,
     shape=_cumulative_shape,
     batch_axes=other_axes,
 )
@@ -237,6 +238,7 @@ operator(
     "CumProd",
     kernels={26: _cumulative(np.multiply)},
     inputs=(Role.DATA, Role.SETTING),
+    traits=Trait.CUMULATIVE,
     shape=_cumulative_shape,
     batch_axes=other_axes,
 )
@@ -247,4 +249,4 @@ def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
     return np.logaddexp.accumulate(x, normalize_axis(axis, x.ndim), np.float64).astype(x.dtype)
 
 
-operator("LogCumSumExp", kernels={29: log_cum_sum_exp}, shape=along_axis_shape)
+operator("LogCumSumExp", kernels={29: log_cum_sum_exp}, traits=Trait.CUMULATIVE, shape=along_axis_shape)

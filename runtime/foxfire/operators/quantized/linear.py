@@ -113,7 +113,7 @@ operator(
     "QuantizeLinear",
     kernels={10: quantize_linear},
     inputs=(Role.DATA, *QUANTIZED_RESULT),
-    traits=Trait.CONVERSION | Trait.ROUNDING,
+    traits=Trait.CONVERSION | Trait.ROUNDING | Trait.INFALLIBLE,
     shape=quantize_shape,
     batch_axes=other_axes,
 )

@@ -14,7 +14,7 @@ from foxfire.operators.kit.axes import axes_around_new
 from foxfire.operators.kit.facts import constant_info
 from foxfire.operators.kit.shapes import ShapeSite, is_small, static
 from foxfire.operators.record import operator
-from foxfire.operators.traits import Role
+from foxfire.operators.traits import Role, Trait
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -48,7 +48,13 @@ def _constant_of_shape_shape(site: ShapeSite) -> None:
     site.output(shape, contents[:1] * math.prod(static(shape)) if contents and is_small(shape) else None, dtype)
 
 
-operator("ConstantOfShape", kernels={9: constant_of_shape}, inputs=(Role.SIZES,), shape=_constant_of_shape_shape)
+operator(
+    "ConstantOfShape",
+    kernels={9: constant_of_shape},
+    inputs=(Role.SIZES,),
+    traits=Trait.GENERATOR,
+    shape=_constant_of_shape_shape,
+)
 
 
 def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
@@ -63,7 +69,7 @@ def shape_of_example(site: ShapeSite) -> None:
     site.output(shape, dtype=None if site.attribute("dtype") else site.info(0).dtype)
 
 
-operator("EyeLike", kernels={9: eye_like}, shape=shape_of_example)
+operator("EyeLike", kernels={9: eye_like}, traits=Trait.GENERATOR, shape=shape_of_example)
 
 
 def range_of(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
@@ -84,7 +90,13 @@ def _range_shape(site: ShapeSite) -> None:
     site.output([length], (start + delta * index for index in range(length)) if isinstance(length, int) else None)
 
 
-operator("Range", kernels={11: range_of}, inputs=(Role.SETTING, Role.SIZES, Role.SETTING), shape=_range_shape)
+operator(
+    "Range",
+    kernels={11: range_of},
+    inputs=(Role.SETTING, Role.SIZES, Role.SETTING),
+    traits=Trait.GENERATOR,
+    shape=_range_shape,
+)
 
 
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Array:

@@ -208,9 +208,19 @@ def _scatter_elements_shape(site: ShapeSite) -> None:
     site.output(site.shape(0))
 
 
-operator("Scatter", kernels={9: scatter_elements}, inputs=(Role.DATA, Role.INDICES), shape=_scatter_elements_shape)
 operator(
-    "ScatterElements", kernels={11: scatter_elements}, inputs=(Role.DATA, Role.INDICES), shape=_scatter_elements_shape
+    "Scatter",
+    kernels={9: scatter_elements},
+    inputs=(Role.DATA, Role.INDICES),
+    traits=Trait.SCATTER,
+    shape=_scatter_elements_shape,
+)
+operator(
+    "ScatterElements",
+    kernels={11: scatter_elements},
+    inputs=(Role.DATA, Role.INDICES),
+    traits=Trait.SCATTER,
+    shape=_scatter_elements_shape,
 )
 
 
@@ -230,7 +240,13 @@ def _scatter_nd_shape(site: ShapeSite) -> None:
     site.equal_shapes(site.shape(2), indices[:-1] + shape[depth:], "the updates' and the addressed shapes")
 
 
-operator("ScatterND", kernels={11: scatter_nd}, inputs=(Role.DATA, Role.INDICES), shape=_scatter_nd_shape)
+operator(
+    "ScatterND",
+    kernels={11: scatter_nd},
+    inputs=(Role.DATA, Role.INDICES),
+    traits=Trait.SCATTER,
+    shape=_scatter_nd_shape,
+)
 
 
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:

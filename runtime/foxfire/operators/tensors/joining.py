@@ -35,7 +35,6 @@ def concat_shape(site: ShapeSite) -> None:
     shapes = [site.shape(index) for index in range(len(site.inputs))]
     axis = site.axis(len(shapes[0]), 1)
     rest = shapes[0][:axis] + shapes[0][axis + 1 :]
-    length = sum(shape[axis] for shape in shapes)
     all_have_elements = all(lower_bound(product(shape)) > 0 for shape in shapes)  # An empty input need not fit.
     for shape in shapes[1:]:
         if len(shape) != len(shapes[0]):
@@ -45,10 +44,9 @@ def concat_shape(site: ShapeSite) -> None:
             rest = site.equal_shapes(rest, own, what)
             continue
         for a, b in zip(rest, own, strict=True):
-            # The length is named too, since it leaves out an input that does not fit.
-            assume_if_possible(site, a - b, what + " differ: {} and {}, in joining {}", a, b, length)
+            assume_if_possible(site, a - b, what + " differ: {} and {}", a, b)
         rest = tuple(a if a == b else site.note_equal(a, b) for a, b in zip(rest, own, strict=True))
-    joined = (*rest[:axis], length, *rest[axis:])
+    joined = (*rest[:axis], sum(shape[axis] for shape in shapes), *rest[axis:])
     if site.guards or site.is_dynamic(*range(len(shapes))) or not is_small(joined):
         return site.output(joined)
     site.output(joined, np.concatenate([site.array(index) for index in range(len(shapes))], axis))
@@ -63,7 +61,7 @@ def _concat_gradient(site: GradientSite) -> list[ir.Value]:
 operator(
     "Concat",
     kernels={1: concat},
-    traits=Trait.MOVEMENT,
+    traits=Trait.MOVEMENT | Trait.INFALLIBLE,
     shape=concat_shape,
     batch_axes=_concat_axes,
     gradient=_concat_gradient,
@@ -145,7 +143,7 @@ operator(
     "Split",
     kernels={1: _early_split, 13: split_evenly, 18: split},
     inputs=(Role.DATA, Role.SETTING),
-    traits=Trait.MOVEMENT,
+    traits=Trait.MOVEMENT | Trait.INFALLIBLE,
     shape=_split_shape,
     batch_axes=other_axes,
     gradient=_split_gradient,

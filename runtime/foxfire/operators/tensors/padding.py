@@ -127,7 +127,7 @@ def _center_crop_pad_shape(site: ShapeSite) -> None:
 operator(
     "CenterCropPad",
     kernels={18: center_crop_pad},
-    inputs=(Role.DATA, Role.SETTING),
+    inputs=(Role.DATA, Role.SIZES),
     traits=Trait.MOVEMENT,
     shape=_center_crop_pad_shape,
     batch_axes=unchanged_axes,

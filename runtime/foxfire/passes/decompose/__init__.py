@@ -2,11 +2,11 @@
 
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
-from foxfire.passes import folding, simplifying
 from foxfire.passes.decompose import attention, einsum, fused, quantized  # noqa: F401
 from foxfire.passes.decompose.parts import RULES
 from foxfire.passes.driver import Rewriter, remove_dead_code
 from foxfire.passes.picks import hoist_picks
+from foxfire.passes.simplifying import folding, no_ops, twins
 
 __all__ = ["decompose"]
 
@@ -24,8 +24,8 @@ def decompose(function: Function) -> Function:
     if not rewriter.sweep(rules):
         return function
     result = rewriter.function
-    rewriter.sweep([simplifying.skip_identity, folding.fold_constants(folding.Budget(result))])
-    simplifying.merge_twins(rewriter)
+    rewriter.sweep([no_ops.skip_identity, folding.fold_constants(folding.Budget(result))])
+    twins.merge_twins(rewriter)
     hoist_picks(rewriter)
     remove_dead_code(result.graph)
     return result

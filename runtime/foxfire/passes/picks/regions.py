@@ -14,14 +14,10 @@ from foxfire.graph.symbolic import Dim, exact_div, lower_bound, maximum, minimum
 from foxfire.graph.tensors import is_large
 from foxfire.operators.kit.facts import Shapes
 from foxfire.operators.kit.parameters import axes_of, slice_steps
+from foxfire.operators.record import inputs_with, is_matrix_product, is_random, operator_of
+from foxfire.operators.traits import Role, Trait
 from foxfire.passes.driver import is_operator, is_used
 
-# Without one of these on the way, too little is saved.
-_PRODUCTS = {"MatMul", "Gemm", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "FusedGemm", "MatMulIntegerToFloat"}
-# Their inputs spell out the axis's length, or are indices whose faults would go unseen.
-_STAY_WHOLE = {"Expand", "Tile", "Slice", "Pad", "Resize", "Upsample", "CenterCropPad", "OneHot", "Dropout"} | {
-    *("Gather", "GatherElements", "GatherND", "ArrayFeatureExtractor")
-}
 _VALUES_LOOKED_AT = 48
 
 
@@ -72,12 +68,19 @@ def may_follow_product(node: ir.Node) -> bool:
     values = [source]
     for value in itertools.islice(values, _VALUES_LOOKED_AT):
         earlier = value.producer()
-        if earlier is None or earlier.op_type in _STAY_WHOLE or is_operator(earlier, "Shape"):
+        if earlier is None or _needs_all_positions(earlier) or operator_of(earlier).has(Trait.MEASUREMENT):
             continue
-        if earlier.op_type in _PRODUCTS:
+        if is_matrix_product(earlier):
             return True
         values += [each for each in earlier.inputs if each and each.producer() and each not in values]
     return False
+
+
+def _needs_all_positions(node: ir.Node) -> bool:
+    """Its inputs spell out lengths or are indices whose faults would go unseen, or it would draw other numbers."""
+    if is_operator(node, "Reshape"):  # Its target is mended.
+        return False
+    return bool(inputs_with(node, Role.SIZES, Role.INDICES)) or is_random(node)
 
 
 def shape_readers(value: ir.Value) -> list[ir.Node]:
@@ -107,7 +110,7 @@ class RegionFinder:
         if pick is None or pick.source.length == 1:
             return None
         members = self._members(pick)
-        if not any(member.node.op_type in _PRODUCTS for member in members):
+        if not any(is_matrix_product(member.node) for member in members):
             return None
         return Region(pick, members, self._witnesses)
 
@@ -213,7 +216,7 @@ class RegionFinder:
 
     def _stays_whole(self, node: ir.Node, result: Positions) -> bool:
         value, *others = node.outputs
-        if node.op_type in _STAY_WHOLE or not self.shapes.has_rule(node):
+        if _needs_all_positions(node) or not self.shapes.has_rule(node):
             return True
         if value.is_graph_output() or any(map(is_used, others)):
             return True

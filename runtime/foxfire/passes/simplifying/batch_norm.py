@@ -1,4 +1,4 @@
-"""Moves arithmetic on channels into the weights before it."""
+"""Folds a BatchNormalization into the weights of the convolution before it."""
 
 import numpy as np
 import onnx_ir as ir

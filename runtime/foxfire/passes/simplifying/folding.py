@@ -19,22 +19,14 @@ from foxfire.graph.function import Function, all_graphs, constant, reads, subgra
 from foxfire.graph.tensors import DeferredTensor, is_large
 from foxfire.operators.calling import bind
 from foxfire.operators.kit.facts import Shapes
-from foxfire.operators.record import operator_of
+from foxfire.operators.record import is_matrix_product, never_fails, operator_of
+from foxfire.operators.traits import Trait
 from foxfire.passes.driver import Replacement, Rewriter, Rule, has_one_reader, is_used, rule
 
-# Operators that cannot fail on any values of the right shapes.
-_OF_WEIGHTS = (
-    *("Abs", "Add", "Cast", "Concat", "Exp", "Flatten", "Mul", "Neg", "QuantizeLinear", "Reciprocal", "Reshape"),
-    *("Slice", "Split", "Sqrt", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
-)
-# Operators whose work is in proportion to their inputs and outputs. DequantizeLinear is left for backends to fuse.
-_OF_SMALL_CONSTANTS = (
-    *_OF_WEIGHTS,
-    *("And", "ArgMax", "ArgMin", "Ceil", "Clip", "ConstantOfShape", "Cos", "CumSum", "Div", "Equal", "Erf", "Expand"),
-    *("EyeLike", "Floor", "Gather", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "IsInf", "IsNaN"),
-    *("Less", "LessOrEqual", "Log", "MatMul", "Max", "Min", "Mod", "Not", "Or", "Pow", "Range", "ReduceL2"),
-    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "Relu", "Round", "ScatterElements"),
-    *("ScatterND", "Shape", "Sigmoid", "Sign", "Sin", "Size", "Sum", "Tanh", "Tile", "Trilu", "Where", "Xor"),
+# Kinds of operator whose work is in proportion to their inputs and outputs.
+_CHEAP = (
+    *(Trait.ELEMENTWISE, Trait.MOVEMENT, Trait.REDUCTION, Trait.CUMULATIVE),
+    *(Trait.SCATTER, Trait.GENERATOR, Trait.MEASUREMENT, Trait.INFALLIBLE),
 )
 # Folding may add this much to a model, and as much again as its weights: a shared weight may be needed in two forms.
 _SPARE_BYTES = 64 << 20
@@ -78,24 +70,23 @@ def _bytes(value: ir.Value) -> int:
 
 
 def fold_constants(budget: Budget) -> Rule:
-    @rule(*_OF_SMALL_CONSTANTS)
+    @rule()
     def fold(node: ir.Node, rewriter: Rewriter) -> Replacement:
         """An operator of constants -> its result, unless that is large and larger than they are."""
         given = [value for value in node.inputs if value is not None]
         if any(value.const_value is None or value.dtype == ir.DataType.STRING for value in given):
             return None
-        results = _static_results(node, rewriter.function)
+        results = _static_results(node, rewriter.function) if _is_cheap(node) else None
         if results is None:
             return None
         tensors = [value.const_value if value else None for value in node.inputs]
         new_bytes = sum(math.prod(shape) * numpy_type(code).itemsize for code, shape in results)
         large = [is_large(shape) for _, shape in results]
         of_weights = any(is_large(each.shape.numpy()) for each in tensors if each is not None)
-        if of_weights or any(large):
-            is_safe = node.op_type in _OF_WEIGHTS or (node.op_type == "Div" and given[0].type.dtype.is_floating_point())  # type: ignore[union-attr]
-            # Whatever is small may be read by a check, so it must not depend on a weight.
-            if not (is_safe and all(large) and new_bytes <= sum(map(_bytes, set(given)))):
-                return None
+        # Whatever is small may be read by a check, so it must not depend on a weight.
+        may_be_deferred = never_fails(node) and all(large) and new_bytes <= sum(map(_bytes, set(given)))
+        if (of_weights or any(large)) and not may_be_deferred:
+            return None
         if not budget.allows(node.inputs, new_bytes):
             return None
         try:
@@ -110,6 +101,11 @@ def fold_constants(budget: Budget) -> Rule:
         ]
 
     return fold
+
+
+def _is_cheap(node: ir.Node) -> bool:
+    """Of small constants, so is a matrix product. DequantizeLinear is left out, for backends to fuse."""
+    return not node.domain and (operator_of(node).has(*_CHEAP) or is_matrix_product(node))
 
 
 def _static_results(node: ir.Node, function: Function) -> list[tuple[int, tuple[int, ...]]] | None:

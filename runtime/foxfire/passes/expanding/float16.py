@@ -8,19 +8,20 @@ rounded, as in ONNX Runtime. Weights stay float16, behind a Cast that a backend 
 import onnx_ir as ir
 
 from foxfire.graph.building import Builder
-from foxfire.graph.function import all_graphs, small_constant
-from foxfire.operators.record import operator_of
+from foxfire.graph.function import all_graphs, small_constant, values_of
+from foxfire.operators.record import never_fails, operator_of
 from foxfire.operators.traits import Trait
 from foxfire.passes.driver import Replacement, Rewriter, is_operator, with_inputs
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_COMPUTING = (Trait.ELEMENTWISE, Trait.REDUCTION, Trait.NORMALIZATION, Trait.PRODUCT, Trait.WINDOW)
+_COMPUTING = (Trait.ELEMENTWISE, Trait.REDUCTION, Trait.NORMALIZATION, Trait.CUMULATIVE, Trait.PRODUCT, Trait.WINDOW)
 
 op = Builder(13)
 
 
 def carry_float32(rewriter: Rewriter) -> None:
     graphs = list(all_graphs(rewriter.function.graph))
+    _complete_types([value for graph in graphs for value in values_of(graph)], rewriter)
     nodes = [node for graph in graphs for node in graph if _takes_float16(node)]
     nodes = _without_those_that_make_weights(nodes)
     computed_with = _values_computed_with(nodes)
@@ -38,6 +39,14 @@ def carry_float32(rewriter: Rewriter) -> None:
         if widens:
             replacements[node] = _in_float32(node, unrounded)
     rewriter.replace_together(replacements)
+
+
+def _complete_types(values: list[ir.Value], rewriter: Rewriter) -> None:
+    """The loader does not know the types after a subgraph or an operator without a schema, but the analysis may."""
+    if any(value.dtype == _HALF for value in values):
+        for value in values:
+            if value.type is None and (dtype := rewriter.shapes[value].dtype) is not None:
+                value.type = ir.TensorType(dtype)
 
 
 def _takes_float16(node: ir.Node) -> bool:
@@ -72,23 +81,24 @@ def _values_computed_with(nodes: list[ir.Node]) -> set[ir.Value | None]:
 
 
 def _moves(node: ir.Node) -> bool:
-    is_movement = operator_of(node).has(Trait.MOVEMENT) or is_operator(node, "Dropout", "Resize")
+    is_movement = operator_of(node).has(Trait.MOVEMENT, Trait.RESAMPLING) or is_operator(node, "Dropout")
     return is_movement and node.outputs[0].dtype == _HALF
 
 
 def _computes(node: ir.Node) -> bool:
     """A comparison, a cast to an integer and an output's own cast see the rounded value that the model names."""
-    if is_operator(node, "Cast", "CastLike", "BitCast"):
-        return _widens_exactly(node) and bool(node.outputs[0].uses())
-    if _moves(node):
-        return False
     record = operator_of(node)
-    is_arithmetic = record.has(*_COMPUTING) or is_operator(node, "CumSum", "Einsum")
+    if record.has(Trait.CONVERSION):
+        return _widens_exactly(node) and bool(node.outputs[0].uses())
+    if _moves(node) or is_operator(node, "BitCast"):
+        return False
+    is_arithmetic = record.has(*_COMPUTING) or is_operator(node, "Einsum")
     return is_arithmetic and not node.domain and not record.has(Trait.ROUNDING) and node.outputs[0].dtype == _HALF
 
 
 def _widens_exactly(node: ir.Node) -> bool:
-    return is_operator(node, "Cast", "CastLike") and node.outputs[0].dtype in (_SINGLE, ir.DataType.DOUBLE)
+    is_cast = Trait.CONVERSION | Trait.ELEMENTWISE in operator_of(node).traits
+    return is_cast and node.outputs[0].dtype in (_SINGLE, ir.DataType.DOUBLE)
 
 
 def _without_those_that_make_weights(nodes: list[ir.Node]) -> list[ir.Node]:
@@ -98,7 +108,7 @@ def _without_those_that_make_weights(nodes: list[ir.Node]) -> list[ir.Node]:
     for node in nodes:
         variables = [value for value in node.inputs if value is not None and small_constant(value) is None]
         of_weights = variables and all(value.const_value is not None or value in made for value in variables)
-        if of_weights and (_moves(node) or is_operator(node, "Add", "Sub", "Mul", "Div", "Neg")):
+        if of_weights and never_fails(node):
             made.update(node.outputs)
         else:
             others.append(node)

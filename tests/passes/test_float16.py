@@ -18,7 +18,8 @@ WEIGHTS = {
     "last": [-1],
     "both": [-1, -2],
     "groups": [2, 2, 4],
-    "same": [2, 8],
+    "same_again": np.eye(8, dtype=np.float16),
+    "once": 1,
     "averaging": np.full((8, 1), 1 / 8, np.float16),
     "box": np.full((1, 2, 4), 1 / 8, np.float16),
     "stored": X,
@@ -50,6 +51,14 @@ NORMALISATIONS = {
         2,
     ),
     "of a constant, which is folded": (f"q = Mul(stored, stored) v = ReduceMean(q, last) {ROOT}", 2),
+    "after an operator without a schema": (
+        f"t = com.microsoft.FusedMatMul(x, same_again) q = Mul(t, t) v = ReduceMean(q, last) {ROOT}",
+        2,
+    ),
+    "in a loop's body": (
+        f"z = Loop(once, yes, x) <body = b (i, go, s) => (go, y) {{ q = Mul(s, s) v = ReduceMean(q, last) {ROOT} }}>",
+        2,
+    ),
     "in a function": ("y = test.Normalise(x, last, tiny)", 2),
     "in a branch": (
         f"z = If(yes) <then_branch = t () => (y) {{ {RMS} }}, else_branch = f () => (n) {{ n = Neg(x) }}>",

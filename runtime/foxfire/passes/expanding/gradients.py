@@ -16,8 +16,9 @@ from foxfire.graph.function import Function, origins, reads, values_of
 from foxfire.operators.kit.facts import Shapes
 from foxfire.operators.kit.gradients import GradientSite, op
 from foxfire.operators.record import TRAINING, operator_of
-from foxfire.passes import inlining, simplifying
 from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used, remove_dead_code, rule
+from foxfire.passes.expanding import inlining
+from foxfire.passes.simplifying import no_ops
 
 _REWIRED = "ai.foxfire.rewired"
 
@@ -51,7 +52,7 @@ def expand_gradients(function: Function) -> Function:
 
     # A gradient of a gradient takes a round for each order.
     while any(_is_gradient(node, _REWIRED) for node in graph):
-        rewriter.sweep([inlining.lift_constant, inlining.take_branch, simplifying.resolve_cast, decompose])
+        rewriter.sweep([inlining.lift_constant, inlining.take_branch, no_ops.resolve_cast, decompose])
         if not rewriter.sweep([_backward]):
             break
     return rewriter.function

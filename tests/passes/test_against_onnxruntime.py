@@ -17,7 +17,11 @@ EXAMPLE = {"N": 2, "M": 2, "S": 3, "T": 3}
 
 def random_model(rng):
     """Its outputs are the last value, up to two picks, and perhaps the shapes of other values."""
-    model = SizedModel(rng, rng.randrange(3, 9), rng.choice(DECLARATIONS))
+    model = SizedModel(rng, 0, rng.choice(DECLARATIONS))
+    if rng.random() < 0.5:  # A pick is moved only to before a product.
+        model.grow(lambda x: model.node("MatMul", x, model.normal(WIDTH, WIDTH)))
+    for _ in range(rng.randrange(2, 8)):
+        model.grow(model.step)
     names = list(model.shapes)
     outputs = [picked(model, name) for name in (model.last, rng.choice(names)) if rng.random() < 0.6] or [model.last]
     outputs += [model.dims(name, rng.choice([0, 0, 1, -2])) for name in names[2:] if rng.random() < 0.25]

@@ -5,7 +5,7 @@ import pytest
 
 from foxfire.graph.loader import load
 from foxfire.passes import optimize
-from foxfire.passes.recomposing import recompose
+from foxfire.passes.simplifying.recomposing import recompose
 from tests.support.graphs import parse_model, run_model
 
 NORM = """m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean<axes=[-1]>(q)  e = Add(v, half)
