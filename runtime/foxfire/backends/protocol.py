@@ -31,7 +31,7 @@ class Assessment:
 
 
 class Executable(Protocol):
-    """A compiled Function. It owns its weights, keeps no reference to the graph, and serves many threads at once."""
+    """A compiled Function. It owns its weights, and serves many threads at once."""
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], context: RunContext) -> dict[str, Any]:
         """Compute the named outputs. `inputs` is complete and matches the declared types and fixed dimensions.

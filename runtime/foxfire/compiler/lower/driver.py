@@ -35,8 +35,9 @@ class _Model:
         guards = (guard for graph in all_graphs(function.graph) for node in graph for guard in self.shapes.guards(node))
         # An assumption that is false for every input leaves the shapes after it meaningless.
         self.is_trusted = not any(g.assumed and isinstance(g.dim, int) and not g.holds(g.dim) for g in guards)
-        for symbol, (value, axis) in self.shapes.sources.items() if self.is_trusted else ():
-            self.sources[value].append((symbol, axis))
+        if self.is_trusted:
+            for symbol, (value, axis) in self.shapes.sources.items():
+                self.sources[value].append((symbol, axis))
 
 
 def choose_recipes(function: Function, lowerings: Lowerings, new_emitter: Callable[[], Emitter]) -> "GraphLowering":
@@ -189,9 +190,8 @@ class GraphLowering:
             term, value, rank = self._formula(group), group.root.outputs[0], len(group.shape)
             order = main_order(term, group.shape)
             if group.reduces:
-                self.emitter.store_rows(
-                    term, group.shape, self.destinations.place(value, with_innermost(order, rank - 1))
-                )
+                out = self.destinations.place(value, with_innermost(order, rank - 1))
+                self.emitter.store_rows(term, group.shape, out)
             else:
                 self.emitter.store(term, self.destinations.place(value, order))
         elif (weighing := group.weighing) and weighing.anchor:

@@ -16,6 +16,9 @@ from foxfire.compiler.lower.emitter import Emitter
 from foxfire.compiler.lower.values import Values
 from foxfire.graph.symbolic import Dim
 from foxfire.operators.kit.facts import Shapes
+from foxfire.operators.kit.site import Site
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Role
 
 FLOATS = ("float16", "float32", "float64")
 SINGLE = ("float16", "float32")
@@ -65,11 +68,12 @@ def require(condition: object, what: str) -> None:
         raise DeclinedError(f"the native kernel needs {what}")
 
 
-class LoweringSite:
+class LoweringSite(Site):
     """`reads` are the values whose data the node's step will use, each with its position among the inputs."""
 
     def __init__(self, node: ir.Node, opset: int, shapes: Shapes, values: Values, emitter: Emitter) -> None:
-        self.node, self.opset, self.shapes, self.values, self.emitter = node, opset, shapes, values, emitter
+        super().__init__(node, operator_of(node).inputs)
+        self.opset, self.shapes, self.values, self.emitter = opset, shapes, values, emitter
         self.reads: list[tuple[ir.Value, int | None]] = []
         self._pinned: dict[Dim, int] = {}
 
@@ -93,6 +97,10 @@ class LoweringSite:
         value = self.node.inputs[index]
         assert value is not None
         return value
+
+    def input_for(self, role: Role) -> ir.Value | None:
+        """The first input with this role, if the node has one."""
+        return next(map(self.input, self.given(role)), None)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         attribute = self.node.attributes.get(name)

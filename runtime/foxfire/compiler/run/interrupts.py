@@ -35,7 +35,7 @@ class Interruptible:
     """Makes the calls of one list of steps, and learns from their times for which sizes they are brief."""
 
     def __init__(self) -> None:
-        # Whether a call is brief is judged by the last, and by the last that was larger than those before it.
+        # A call is judged by the last one, and by the last that turned out brief when that could not be foreseen.
         self._last: _Timing | None = None
         self._largest: _Timing | None = None
 

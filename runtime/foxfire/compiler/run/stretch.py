@@ -53,7 +53,7 @@ class Stretch:
     def __init__(
         self, items: list[Item], earlier: Container[Buffer], later: Container[Buffer], resources: Resources
     ) -> None:
-        self._machine, self._arenas = resources.machine, resources.arenas
+        self._resources = resources
         self._steps = [item for item in items if isinstance(item, Step)]
         self._spans = [(step.label.name, step.label.span_args()) for step in self._steps]
         self._interruptible = Interruptible()
@@ -79,11 +79,11 @@ class Stretch:
         self._binding = functools.lru_cache(LIMITS.max_cached_plans)(bind)
 
     def run(self, state: RunState) -> None:
-        machine, blocks = self._machine, state.blocks
+        machine, arenas, blocks = self._resources.machine, self._resources.arenas, state.blocks
         symbols = tuple([state.sizes[symbol] for symbol in self._planner.symbols])
         plan, imports, allocations, allocated_bytes, exports = self._binding(symbols)
         state.held += allocated_bytes
-        arena = self._arenas.borrow(plan.arena_bytes, state.context, state.held)
+        arena = arenas.borrow(plan.arena_bytes, state.context, state.held)
         for imported, shape in imports:
             blocks[imported] = machine.as_block(_as_expected(state.slots[imported.slot], imported.dtype, shape))
         for buffer, size in allocations:
@@ -93,7 +93,7 @@ class Stretch:
             # The call refers to all the memory that it uses, in case this thread is interrupted and does not wait.
             launch = functools.partial(self._launch, plan, state, arena)
             outcome = self._interruptible.call(launch, symbols, state.context)
-        self._arenas.give_back(arena)
+        arenas.give_back(arena)
         self._conclude(outcome, state)
         for export, shape in exports:
             state.put(export.slot, machine.as_tensor(blocks[export.buffer], export.dtype, shape))

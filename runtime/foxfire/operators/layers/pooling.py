@@ -123,7 +123,9 @@ def average_pool(x: Array, *, window: WindowAttributes, count_include_pad: int =
     sums = _pool(np.add, x, axes, 0)
     if not sums.size:
         return sums
-    counts = (along(_counted(axis, count_include_pad).astype(np.float64), i, len(axes)) for i, axis in enumerate(axes))
+    counts = (
+        along(averaged_counts(axis, count_include_pad).astype(np.float64), i, len(axes)) for i, axis in enumerate(axes)
+    )
     return sums / functools.reduce(np.multiply, counts).astype(x.dtype)
 
 
@@ -136,7 +138,7 @@ def average_pool_of_whole_windows(x: Array, *, window: WindowAttributes, count_i
     return _pool(np.add, x, axes, 0) / float(math.prod(axis.kernel for axis in axes))
 
 
-def _counted(axis: Axis[int], include_pad: int) -> Array:
+def averaged_counts(axis: Axis[int], include_pad: int) -> Array:
     """How many elements each window averages. What `ceil_mode` adds beyond the padding never counts."""
     low, high = (-axis.before, axis.size + axis.after) if include_pad else (0, axis.size)
     return _taps_within(axis, low, high)[1]

@@ -5,7 +5,7 @@ QLinear operators or behind two DequantizeLinear nodes. The last are multiplied 
 the processor and the weights allow it, and otherwise as pairs of int16 from which the zero points are taken.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from foxfire.compiler.lower.site import SINGLE, require
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Dim, ceil_div, product
 from foxfire.operators.kit.parameters import axes_of
+from foxfire.operators.traits import QUANTIZED_DATA, QUANTIZED_RESULT, QUANTIZED_WEIGHTS, Role
 
 # With more products than this, a sum could leave int32.
 _MAX_EXACT_DEPTH = 2**31 // 255**2
@@ -62,6 +63,12 @@ def _behind_dequantize(site: CpuSite, index: int) -> Quantized | None:
     return Quantized(codes, scale, zero, axis, node.attributes.get_int("block_size", 0))
 
 
+def _quantized_input(site: CpuSite, roles: Sequence[Role]) -> Quantized:
+    codes, scale, zero = map(site.input_for, roles)
+    assert codes is not None
+    return Quantized(codes, scale, zero)
+
+
 def _is_stored(*values: ir.Value | None) -> bool:
     return all(value is None or (value.const_value is not None and value.const_value.size) for value in values)
 
@@ -79,14 +86,10 @@ class Operands:
     _column_sums: View | None = None
 
     def __post_init__(self) -> None:
-        site, op_type = self.site, self.site.node.op_type
-        inputs = (*site.node.inputs, None, None)
-        if op_type.startswith("QLinear"):
-            self.left, self.right = Quantized(*inputs[:3]), Quantized(*inputs[3:6])  # type: ignore[arg-type]
-            self._require_integers(*(inputs[index] for index in (1, 6, 7)))
-        elif op_type.endswith("Integer"):
-            self.left, self.right = (Quantized(site.input(index), None, inputs[index + 2]) for index in (0, 1))
-            self._require_integers()
+        site = self.site
+        if Role.DATA_ZERO in site.roles:
+            self.left, self.right = _quantized_input(site, QUANTIZED_DATA), _quantized_input(site, QUANTIZED_WEIGHTS)
+            self._require_integers(self.left.scale, *map(site.input_for, QUANTIZED_RESULT))
         else:
             site.require_types(SINGLE)
 
@@ -240,17 +243,19 @@ class Operands:
         view = self.site.values.view(value)
         return load(self.site.emitter.reshape(view, (product(view.shape),)).pad_rank(after=self.trailing))
 
-    def result(self, sums: Term | None = None, bias_at: int | None = None) -> Term:
-        """The operator's result, from the kernel's sums."""
+    def result(self, sums: Term | None = None, *, adds_bias: bool = True) -> Term:
+        """The operator's result, from the kernel's sums. A bias has a number for each column."""
         site, left, right = self.site, self.left, self.right
         y = sums or source("int32" if left else "float32")
         if self._column_sums:
             y -= self.zero().cast("int32") * load(self._column_sums.pad_rank(after=self.trailing))
-        bias = self.by_column(site.input(bias_at)) if bias_at is not None and site.has(bias_at) else None
+        given = site.input_for(Role.BIAS) if adds_bias else None
+        bias = None if given is None else self.by_column(given)
         if left and right and left.scale and right.scale:
             scale = scalar(site, left.scale).widened() * self.by_column(right.scale).widened()
-            if site.node.op_type.startswith("QLinear"):
-                y = (y if bias is None else y + bias).cast("float32") * (scale / scalar(site, site.input(6)).widened())
-                return saturated(y, scalar(site, site.input(7)), site.out_dtype)
+            result_scale, result_zero = map(site.input_for, QUANTIZED_RESULT)
+            if result_scale is not None:
+                y = (y if bias is None else y + bias).cast("float32") * (scale / scalar(site, result_scale).widened())
+                return saturated(y, scalar(site, result_zero), site.out_dtype)
             y = y.cast("float32") * scale
         return y if bias is None else y + bias.widened()

@@ -14,10 +14,10 @@ from foxfire.graph.function import origins
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, product
 from foxfire.operators.glow.tables import KINDS
 from foxfire.operators.kit.parameters import axes_of
+from foxfire.operators.traits import Role
 
 _DOMAIN = "ai.foxfire"
 _INDICES = ("int32", "int64")
-_UNWEIGHTED = ("SparseLengthsSum", "FusedRowwiseQuantizedSparseLengthsSum")
 # Some microseconds of work. Each chunk starts with nothing fetched ahead.
 _CHUNK_ELEMENTS = 1 << 16
 _SMALL_TABLE_BYTES = 8 << 20
@@ -55,9 +55,8 @@ def _sum(site: CpuSite, lookup: Lookup, edges: Address | None, bags: Dim, count:
 
 
 def _weights(site: CpuSite) -> int | None:
-    """The weights, if there are any, come before the indices and the bags."""
-    index = len(site.node.inputs) - 3
-    return index if site.node.op_type not in _UNWEIGHTED and site.has(index) else None
+    """The position of the rows' weights, if there are any: the only data but the table."""
+    return next((index for index in site.given(Role.DATA) if index), None)
 
 
 def _check_lookup(site: CpuSite) -> Dim:

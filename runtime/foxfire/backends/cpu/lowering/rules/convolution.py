@@ -57,7 +57,7 @@ def _rows(operands: Operands, image: View, found: Window) -> tuple[MatrixRows | 
     return window_rows(image, window_axes(image, found, outputs), operands.filler(depth)), depth
 
 
-def _depthwise(operands: Operands, found: Window, bias_at: int | None, finish: Finish) -> None:
+def _depthwise(operands: Operands, found: Window, finish: Finish) -> None:
     """Sums of 8-bit products are exact in float32 too, for as many taps as are admitted here."""
     site, emitter, sums = operands.site, operands.site.emitter, source("float32")
     image = channels_last(operands.input())
@@ -75,7 +75,7 @@ def _depthwise(operands: Operands, found: Window, bias_at: int | None, finish: F
         image = emitter.along(image, -1, "float32")
         weights = emitter.copy(site.view(1), [*range(1, image.rank), 0], "float32")
     rows = window_rows(image, window_axes(image, found, site.out_shape[2:]))
-    emit_channelwise(site, rows, "add", weights, operands.result(sums, bias_at), finish)
+    emit_channelwise(site, rows, "add", weights, operands.result(sums), finish)
 
 
 @lowers("Conv", "float32 and float16; constant 4- and 8-bit weights stay narrow")
@@ -83,10 +83,9 @@ def _depthwise(operands: Operands, found: Window, bias_at: int | None, finish: F
 def conv(site: CpuSite) -> Anchor:
     found, groups, rank = fixed_window(site), site.attribute("group", 1), len(site.shape())
     operands = Operands(site, column_axis=0, trailing=rank - 2)
-    bias_at = {"Conv": 2, "QLinearConv": 8}.get(site.node.op_type)
     is_exact = not operands.left or product(found.kernel) <= 256  # type: ignore[operator]
     if groups > 1 and groups == site.shape()[1] == site.out_shape[1] and is_exact:
-        return Anchor(lambda finish: _depthwise(operands, found, bias_at, finish))
+        return Anchor(lambda finish: _depthwise(operands, found, finish))
     operands.look_behind()
 
     def filters(view: View) -> View:
@@ -94,7 +93,7 @@ def conv(site: CpuSite) -> Anchor:
 
     def emit(finish: Finish) -> None:
         right = operands.matrices(filters)
-        term, out = finish(operands.result(bias_at=bias_at), last_order(rank))
+        term, out = finish(operands.result(), last_order(rank))
         is_plain = groups == 1 and not operands.right and is_constant(site.view(1))
         scheme = winograd.choose(site, found) if is_plain else None
         if scheme and not (site.emitter.may_read_weights and winograd.has_exact_sums(reader(site.view(1))())):
@@ -135,6 +134,6 @@ def conv_transpose(site: CpuSite) -> Anchor:
             axis._replace(step=Fixed(axis.step), tap_stride=parts.strides[-2] * product(found.kernel[index + 1 :]))
             for index, axis in enumerate(window_axes(image, found, site.out_shape[2:]))
         ]
-        emit_channelwise(site, window_rows(image, axes), "add", None, operands.result(bias_at=2), finish)
+        emit_channelwise(site, window_rows(image, axes), "add", None, operands.result(), finish)
 
     return Anchor(emit)

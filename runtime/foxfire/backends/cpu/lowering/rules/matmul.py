@@ -14,6 +14,7 @@ from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import Anchor, Finish, require
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import product
+from foxfire.operators.traits import Role
 
 
 def _by_one_matrix(
@@ -38,7 +39,7 @@ def _batched(site: CpuSite, operands: Operands, finish: Finish) -> None:
 @lowers("MatMul", "float32 and float16; constant 4- and 8-bit weights stay narrow")
 @lowers("MatMulInteger QLinearMatMul", "a constant 8-bit matrix; one zero point for the input")
 def matmul(site: CpuSite) -> Anchor:
-    rank = len(site.shape(3 if site.node.op_type == "QLinearMatMul" else 1))
+    rank = len(site.shape(site.position(Role.WEIGHTS)))
     operands = Operands(site, column_axis=rank - 1)
     require(rank == 2 or not operands.left, "one matrix of weights")
     if rank == 2:
@@ -66,7 +67,8 @@ def gemm(site: CpuSite) -> Anchor:
 
     def emit(finish: Finish) -> None:
         right = operands.matrices(lambda view: _turned(turns_right)(view).pad_rank(before=1))
-        y = operands.result() if alpha == 1 else alpha * operands.result()
+        y = operands.result(adds_bias=False)  # This one may have rows too.
+        y = y if alpha == 1 else alpha * y
         if site.has(2) and beta != 0:
             y += site.term(2).widened() if beta == 1 else beta * site.term(2).widened()
         _by_one_matrix(operands, _turned(site.attribute("transA", 0))(operands.input()), right, y, finish)
@@ -113,6 +115,6 @@ def matmul_n_bits(site: CpuSite) -> Anchor:
         scales = site.emitter.along(site.emitter.reshape(site.view(2), (1, columns, blocks)), -1, "float32")
         codes = _unpacked(site.view(1), bits, columns, depth)
         right = Matrices(codes, f"uint{bits}", zeros, scales.permute((0, 2, 1)), block)
-        _by_one_matrix(operands, site.view(), right, operands.result(bias_at=5), finish)
+        _by_one_matrix(operands, site.view(), right, operands.result(), finish)
 
     return Anchor(emit)

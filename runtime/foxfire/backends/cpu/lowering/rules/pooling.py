@@ -22,6 +22,10 @@ from foxfire.compiler.lower.site import Anchor, Finish
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import product
 from foxfire.operators.kit.parameters import Window
+from foxfire.operators.kit.windows import Axis
+from foxfire.operators.layers.pooling import averaged_counts
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 
 # Up to this many, a table of every tap's address is quicker than finding the taps that meet the image.
 _FEW_TAPS = 64
@@ -30,20 +34,23 @@ _FEW_TAPS = 64
 def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
     """How many elements each window averages. `dims` are the size, outputs and two pads of each axis in turn."""
     axes = []
-    for axis, (taps, stride, dilation) in enumerate(zip(*found[:3], strict=True)):
+    for axis, (taps, stride, dilation) in enumerate(zip(found.kernel, found.strides, found.dilations, strict=True)):
         size, outputs, before, after = dims[4 * axis : 4 * axis + 4]
-        low, high = (-before, size + after) if includes_pads else (0, size)
-        starts = np.arange(outputs) * stride - before
-        below_low, below_high = (np.clip(-((starts - bound) // dilation), 0, taps) for bound in (low, high))  # type: ignore[arg-type]
-        axes.append((below_high - below_low).astype(np.float64))
-    return functools.reduce(np.multiply.outer, axes).astype(np.float32)
+        assert isinstance(taps, int)
+        axes.append(Axis(size, taps, stride, dilation, before, after, outputs))
+    counts = (averaged_counts(axis, includes_pads).astype(np.float64) for axis in axes)
+    return functools.reduce(np.multiply.outer, counts).astype(np.float32)
 
 
 @lowers("MaxPool", "float32, float16 and 8-bit integers; the first output")
 @lowers("AveragePool", "float32 and float16")
 def pool(site: CpuSite) -> Anchor:
     site.require_types(("float32", "float16", "int8", "uint8"))
-    found, outputs, is_max = fixed_window(site, most_taps=math.inf), site.out_shape[2:], site.node.op_type == "MaxPool"
+    found, outputs, is_max = (
+        fixed_window(site, most_taps=math.inf),
+        site.out_shape[2:],
+        operator_of(site.node).has(Trait.MAXIMUM),
+    )
 
     def emit(finish: Finish) -> None:
         image, result = site.emitter.along(channels_last(site.view()), -1, "float32"), source("float32")
