@@ -10,7 +10,7 @@ from foxfire.descriptors import Quantization
 from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.operators.record import inputs_with, operator_of
+from foxfire.operators.record import inputs_with, keeps_coding, operator_of
 from foxfire.operators.traits import QUANTIZED_DATA, QUANTIZED_WEIGHTS, Role, Trait
 
 _INTEGERS = frozenset(map(np.dtype, ("int8", "uint8", "int16", "uint16", "int32")))
@@ -40,7 +40,7 @@ def consumed_as(value: ir.Value) -> Quantization | None:
         for node, index in current.uses():
             if _is_dequantized(node, index):
                 found.add(_parameters(node, index + 1, current, moved=current is not value))
-            elif _keeps_coding(node) and index == 0:
+            elif keeps_coding(node) and index == 0:
                 pending.append(node.outputs[0])
             elif not operator_of(node).has(Trait.MEASUREMENT):
                 found.add(None)
@@ -52,18 +52,13 @@ def _produced_as(value: ir.Value) -> Quantization | None:
     while current is not None and (node := current.producer()) is not None and current.index() == 0:
         if scales := inputs_with(node, Role.RESULT_SCALE):
             return _parameters(node, scales[0], current, moved=current is not value)
-        current = node.inputs[0] if _keeps_coding(node) and node.inputs else None
+        current = node.inputs[0] if keeps_coding(node) and node.inputs else None
     return None
 
 
 def _is_dequantized(node: ir.Node, index: int) -> bool:
     """Whether the node takes this input as codes, with their scale and zero point as the next two."""
     return tuple(operator_of(node).inputs[index : index + 3]) in (QUANTIZED_DATA, QUANTIZED_WEIGHTS)
-
-
-def _keeps_coding(node: ir.Node) -> bool:
-    """Whether its result holds elements of its first input alone, which then stand for what they did."""
-    return operator_of(node).has(Trait.MOVEMENT, Trait.MAXIMUM) and inputs_with(node, Role.DATA) == [0]
 
 
 def _parameters(node: ir.Node, scale_index: int, value: ir.Value, *, moved: bool) -> Quantization | None:

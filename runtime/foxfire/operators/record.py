@@ -51,6 +51,8 @@ class Operator:
     shape: Callable[[ShapeSite], None] | None = None
     # The axes along which it treats each position alone. Batching rests on them.
     batch_axes: Callable[[AxesSite], Flow] | None = None
+    # Of a quantizable product: given an operand's index and rank, its axis with a position for each output channel.
+    channel_axis: Callable[[ir.Node, int, int], int | None] | None = None
     # Its multiply-adds, where those outweigh writing the result.
     cost: Callable[[CostSite], int] | None = None
     gradient: Derivative | None = None
@@ -110,6 +112,11 @@ def operator_of(node: ir.Node) -> Operator:
 def inputs_with(node: ir.Node, *roles: Role) -> list[int]:
     """The indices of the node's inputs that have one of these roles."""
     return given_inputs(node, operator_of(node).inputs, *roles)
+
+
+def keeps_coding(node: ir.Node) -> bool:
+    """Whether its result holds elements of its first input alone, which then stand for what they did."""
+    return operator_of(node).has(Trait.MOVEMENT, Trait.MAXIMUM) and inputs_with(node, Role.DATA) == [0]
 
 
 def is_random(node: ir.Node) -> bool:

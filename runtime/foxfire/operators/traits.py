@@ -42,6 +42,14 @@ class Trait(Flag):
     INFALLIBLE = auto()
     # It reads the shape of its input, and no element.
     MEASUREMENT = auto()
+    # It limits its data to a range, which a backend does in the same step as the operator before it.
+    CLAMP = auto()
+    # Runtimes compute it on integers where it stands between DequantizeLinear and QuantizeLinear.
+    QUANTIZABLE = auto()
+    # Its float inputs are counts or bits, or go into a container, so they may not be given a narrower type.
+    KEEPS_PRECISION = auto()
+    # It has no schema, and its float inputs and results all have one type.
+    ONE_FLOAT_TYPE = auto()
     # It draws random numbers, unless it has a training flag and that is off.
     RANDOM = auto()
     # Its meaning lies outside Foxfire, so two calls with the same inputs may differ.

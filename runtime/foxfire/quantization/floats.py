@@ -12,8 +12,10 @@ from foxfire.graph.function import reads
 from foxfire.graph.loader import Source, load
 from foxfire.graph.schemas import find_schema
 from foxfire.operators.glow.tables import KINDS
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 from foxfire.quantization.editing import Editor, check_choices
-from foxfire.quantization.roles import DIMENSION_READERS, KEEP_FLOAT32, LOOKUP, OWN_OF_ONE_TYPE, PRODUCTS
+from foxfire.quantization.roles import is_product, keeps_float32, reads_table
 from foxfire.quantization.tables import fuse_tables
 
 # The type, and the first opset in which the common operators take it.
@@ -76,8 +78,8 @@ class _Converter:
         nodes: set[ir.Node] = set()
         for node in self.editor.graph:
             sources = [value for value in reads(node) if value.const_value is None]
-            has_weights = node.op_type in (LOOKUP, *PRODUCTS) and node.inputs[0] not in sources
-            if node.op_type in DIMENSION_READERS or (
+            has_weights = (reads_table(node) or is_product(node)) and node.inputs[0] not in sources
+            if operator_of(node).has(Trait.MEASUREMENT) or (
                 sources and not has_weights and all(v.producer() in nodes for v in sources)
             ):
                 nodes.add(node)
@@ -87,9 +89,9 @@ class _Converter:
         """The positions of the inputs, and the outputs, that change type with the node."""
         is_float32 = self.editor.is_float32
         inputs = [index for index, value in enumerate(node.inputs) if is_float32(value)]
-        if node.op_type in KEEP_FLOAT32 or not inputs or any(map(_is_captured, node.outputs)):
+        if keeps_float32(node) or not inputs or any(map(_is_captured, node.outputs)):
             return [], []
-        if node.domain == "ai.foxfire" and node.op_type in OWN_OF_ONE_TYPE:
+        if operator_of(node).has(Trait.ONE_FLOAT_TYPE):
             return inputs, list(node.outputs)
         schema = None if node.domain else find_schema("", node.op_type, self.editor.function.opset(node))
         if schema is None:

@@ -1,45 +1,32 @@
-"""What each operator is to the quantizer."""
+"""What a node is to the quantizer, by its operator's record."""
 
 import onnx_ir as ir
 
-MATRIX_PRODUCTS = {"Gemm", "MatMul"}
-# Their first two inputs are multiplied, and the second is as a rule the weights.
-PRODUCTS = {"Conv", "ConvTranspose", *MATRIX_PRODUCTS}
-# Its first input may be a table of embeddings.
-LOOKUP = "Gather"
-# These are quantized where all their float inputs already are.
-FOLLOWERS = {
-    *("Add", "Sub", "Mul", "Max", "Min", "Concat", "Relu", "LeakyRelu", "Sigmoid", "Tanh", "LRN"),
-    *("AveragePool", "GlobalAveragePool"),
-}
-# The same, but they only move values, and so keep their input's coding.
-MOVERS = {"MaxPool", "GlobalMaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"}
-# A backend applies these in the same step as the operator before them.
-CLAMPS = {"Relu", "Clip"}
-# Their results depend on their input's dimensions, and not on its values.
-DIMENSION_READERS = {"Shape", "Size"}
-# Their float inputs are scales, counts or mere examples of a type, or their results are not plain tensors.
-KEEP_FLOAT32 = {
-    *("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "Range", "OneHot", "Optional"),
-    *("If", "Loop", "Scan", "SequenceConstruct", "SequenceInsert", "SequenceMap", "SplitToSequence", "BitCast"),
-}
-# The lookups of ai.foxfire, each with the operator that does the same in a fused table.
-FUSED_LOOKUPS = {
-    "SparseLengthsSum": "FusedRowwiseQuantizedSparseLengthsSum",
-    "SparseLengthsWeightedSum": "FusedRowwiseQuantizedSparseLengthsWeightedSum",
-    "EmbeddingBag": "EmbeddingBagByteRowwiseOffsets",
-}
-# Operators of ai.foxfire whose float inputs and result all have one type.
-OWN_OF_ONE_TYPE = {*FUSED_LOOKUPS, "BatchedPairwiseDotProduct", "FullyConnected"}
+from foxfire.graph.function import subgraphs
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
+
+
+def is_product(node: ir.Node) -> bool:
+    """Its first two inputs are multiplied, and the second is as a rule the weights."""
+    return (Trait.PRODUCT | Trait.QUANTIZABLE) in operator_of(node).traits
+
+
+def is_matrix_product(node: ir.Node) -> bool:
+    return is_product(node) and not operator_of(node).has(Trait.WINDOW)
+
+
+def reads_table(node: ir.Node) -> bool:
+    """Whether its first input may be a table of embeddings."""
+    return (node.domain, node.op_type) == ("", "Gather")
+
+
+def keeps_float32(node: ir.Node) -> bool:
+    """Whether its float inputs are scales, counts or mere examples of a type, or go on into something else."""
+    return operator_of(node).has(Trait.KEEPS_PRECISION, Trait.CONVERSION, Trait.ROUNDING) or bool(subgraphs(node))
 
 
 def channel_axis(product: ir.Node, index: int, rank: int) -> int | None:
     """The axis of a product's operand that has a position for each of the result's channels, if one has."""
-    attributes = product.attributes
-    if product.op_type in MATRIX_PRODUCTS:
-        if rank != 2:
-            return None
-        return 1 - attributes.get_int("transB", 0) if index else attributes.get_int("transA", 0)
-    if product.op_type == "ConvTranspose":
-        return 1 if attributes.get_int("group", 1) == 1 else None
-    return 0
+    rule = operator_of(product).channel_axis
+    return None if rule is None else rule(product, index, rank)

@@ -10,11 +10,13 @@ import onnx_ir as ir
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import place
+from foxfire.operators.record import keeps_coding, operator_of
+from foxfire.operators.traits import Trait
 from foxfire.passes.driver import has_one_reader
 from foxfire.quantization.codings import SCHEMAS, Coding, coding_for, extremes
 from foxfire.quantization.editing import Editor, check_choices
 from foxfire.quantization.histograms import KL_LEVELS, Histogram, least_divergent_range
-from foxfire.quantization.roles import CLAMPS, FOLLOWERS, MATRIX_PRODUCTS, MOVERS, PRODUCTS
+from foxfire.quantization.roles import is_matrix_product, is_product
 from foxfire.quantization.storing import DEQUANTIZED, CodeStore
 from foxfire.quantization.weights import Weight, find_weights, finite_array
 
@@ -81,17 +83,17 @@ class StaticQuantizer:
     def _visit(self, node: ir.Node) -> None:
         if (weight := self.weights.get(node)) and weight.is_table:
             return self._lookup(weight)
-        if node.op_type in PRODUCTS:
+        if is_product(node):
             if self.already_quantized.isdisjoint(node.inputs[:2]):
                 self._product(node)
                 self._result(node)
-        elif node.op_type in FOLLOWERS | MOVERS:
+        elif operator_of(node).has(Trait.QUANTIZABLE):
             floats = {index: v for index, v in enumerate(node.inputs) if v is not None and self.editor.is_float32(v)}
             coded = {index: self.stand_ins.get(value, value) for index, value in floats.items()}
             if all(value in self.codings for value in coded.values()):
                 for index, value in coded.items():
                     node.replace_input_with(index, value)
-                self._result(node, self.codings[coded[0]] if node.op_type in MOVERS else None)
+                self._result(node, self.codings[coded[0]] if keeps_coding(node) else None)
 
     def _result(self, node: ir.Node, coding: Coding | None = None) -> None:
         """Quantize a node's result, after the bias and the clamp that a backend would apply in the same step."""
@@ -101,7 +103,9 @@ class StaticQuantizer:
             is_bias = (node.op_type, reader.op_type) == ("MatMul", "Add") and any(
                 v and v.const_value is not None for v in reader.inputs
             )
-            if reader not in self.nodes or not (is_bias or (reader.op_type in CLAMPS and reader.inputs[0] is value)):
+            if reader not in self.nodes or not (
+                is_bias or (operator_of(reader).has(Trait.CLAMP) and reader.inputs[0] is value)
+            ):
                 break
             self.absorbed.add(reader)
             node, value = reader, reader.outputs[0]
@@ -189,7 +193,7 @@ class StaticQuantizer:
             return None
         if weight.is_table and not weight.is_tied:
             return 0 if granularity == "row" else 1
-        has_rows = weight.is_table or weight.node.op_type in MATRIX_PRODUCTS
+        has_rows = weight.is_table or is_matrix_product(weight.node)
         return weight.scale_axis if granularity == "channel" or has_rows else None
 
     def _weight_coding(self, weights: Array, axis: int | None) -> Coding:

@@ -11,7 +11,7 @@ from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.tensors import is_large
 from foxfire.quantization.editing import Editor
-from foxfire.quantization.roles import LOOKUP, MATRIX_PRODUCTS, PRODUCTS, channel_axis
+from foxfire.quantization.roles import channel_axis, is_matrix_product, is_product, reads_table
 
 T = TypeVar("T")
 
@@ -33,13 +33,13 @@ class Weight:
 
     @property
     def is_table(self) -> bool:
-        return self.node.op_type == LOOKUP
+        return reads_table(self.node)
 
     @property
     def is_right_matrix(self) -> bool:
         """Whether the node multiplies rows by this one matrix."""
         assert self.value.const_value is not None
-        return self.node.op_type in MATRIX_PRODUCTS and self.index == 1 and len(self.value.const_value.shape) == 2
+        return is_matrix_product(self.node) and self.index == 1 and len(self.value.const_value.shape) == 2
 
 
 class ByContents(Generic[T]):
@@ -102,7 +102,7 @@ def _weight_of(node: ir.Node, editor: Editor) -> Weight | None:
         for index, value in enumerate(node.inputs[:2])
         if value is not None and value.const_value is not None and editor.is_float32(value)
     }
-    if node.op_type in PRODUCTS and 1 in constants:
+    if is_product(node) and 1 in constants:
         value, shape = constants[1]
         return Weight(node, 1, value, channel_axis(node, 1, len(shape)))
     if 0 not in constants:
@@ -110,9 +110,9 @@ def _weight_of(node: ir.Node, editor: Editor) -> Weight | None:
     value, shape = constants[0]
     if len(shape) != 2 or not is_large(shape):
         return None
-    if node.op_type in MATRIX_PRODUCTS:
+    if is_matrix_product(node):
         return Weight(node, 0, value, channel_axis(node, 0, 2))
-    if node.op_type == LOOKUP and node.attributes.get_int("axis", 0) in (0, -2):
+    if reads_table(node) and node.attributes.get_int("axis", 0) in (0, -2):
         return Weight(node, 0, value, 0 if shape[1] >= _MIN_SCALED_ROW else 1)
     return None
 

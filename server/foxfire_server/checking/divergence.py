@@ -12,12 +12,13 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs, needed_nodes, place, publish
 from foxfire.host.manager import HostManager
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 from foxfire_server.checking.comparison import TOLERANCE, relative_error
 
 # Where activations are rounded to 8 or 16 bits, a last-bit difference before that can move one by a whole step.
 COARSE_TOLERANCE = 0.1
 _COARSE_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_ROUNDING_OPERATORS = ("Quantize", "DynamicQuantize", "QLinear", "QAttention", "QGemm")
 
 Values = Mapping[str, Value]
 
@@ -85,7 +86,7 @@ def _bisect(names: Sequence[str], probe: Callable[[str], Divergence | None]) -> 
 def default_tolerance(function: Function) -> float:
     for graph in all_graphs(function.graph):
         rounds = any(
-            node.op_type.startswith(_ROUNDING_OPERATORS)
+            operator_of(node).has(Trait.ROUNDING)
             or (node.op_type == "Cast" and node.attributes.get_int("to") in _COARSE_TYPES)
             for node in graph
         )

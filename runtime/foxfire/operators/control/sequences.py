@@ -9,6 +9,7 @@ from foxfire.operators.kit.arrays import ints, invalid_value, mismatch, normaliz
 from foxfire.operators.kit.shapes import ShapeSite
 from foxfire.operators.record import operator
 from foxfire.operators.tensors.joining import concat, split_by
+from foxfire.operators.traits import Trait
 
 # What NumPy needs for an array that has no elements of its own.
 _VIEW_BYTES = 128
@@ -33,7 +34,7 @@ def sequence_construct(*inputs: Array) -> list[Array]:
     return list(inputs)
 
 
-operator("SequenceConstruct", kernels={11: sequence_construct})
+operator("SequenceConstruct", kernels={11: sequence_construct}, traits=Trait.KEEPS_PRECISION)
 
 
 def sequence_length(sequence: list[Array]) -> Array:
@@ -55,7 +56,7 @@ def sequence_insert(sequence: list[Array], x: Array, position: Array | None = No
     return longer
 
 
-operator("SequenceInsert", kernels={11: sequence_insert})
+operator("SequenceInsert", kernels={11: sequence_insert}, traits=Trait.KEEPS_PRECISION)
 
 
 def sequence_erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
@@ -80,7 +81,7 @@ def split_to_sequence(x: Array, sizes: Array | None = None, *, axis: int = 0, ke
     return parts if keepdims or sizes is not None else [part.squeeze(axis) for part in parts]
 
 
-operator("SplitToSequence", kernels={11: split_to_sequence})
+operator("SplitToSequence", kernels={11: split_to_sequence}, traits=Trait.KEEPS_PRECISION)
 
 
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
@@ -99,7 +100,7 @@ def optional(x: Value = None, *, type: object = None) -> Value:
     return x
 
 
-operator("Optional", kernels={15: optional})
+operator("Optional", kernels={15: optional}, traits=Trait.KEEPS_PRECISION)
 
 
 def optional_has_element(x: Value = None) -> Array:

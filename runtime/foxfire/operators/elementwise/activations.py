@@ -24,6 +24,7 @@ def relu(x: Array) -> Array:
 unary_operator(
     "Relu",
     kernels=with_memory_hint(relu),
+    traits=Trait.QUANTIZABLE | Trait.CLAMP,
     on_sizes=lambda site, a: maximum(a, 0),
     gradient=lambda x, y, dy: op.Where(op.Greater(y, 0.0), dy, 0.0),
 )
@@ -34,7 +35,7 @@ def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
     return np.where(x < 0, x * alpha, x)
 
 
-unary_operator("LeakyRelu", kernels=with_memory_hint(leaky_relu))
+unary_operator("LeakyRelu", kernels=with_memory_hint(leaky_relu), traits=Trait.QUANTIZABLE)
 
 
 def prelu(x: Array, slope: Array) -> Array:
@@ -114,7 +115,10 @@ def sigmoid(x: Array) -> Array:
 
 
 unary_operator(
-    "Sigmoid", kernels=with_memory_hint(sigmoid), gradient=lambda x, y, dy: op.Mul(dy, op.Mul(y, op.Sub(1.0, y)))
+    "Sigmoid",
+    kernels=with_memory_hint(sigmoid),
+    traits=Trait.QUANTIZABLE,
+    gradient=lambda x, y, dy: op.Mul(dy, op.Mul(y, op.Sub(1.0, y))),
 )
 
 

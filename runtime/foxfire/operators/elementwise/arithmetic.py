@@ -89,26 +89,27 @@ unary_operator("Tan", kernels={7: unary_kernel(np.tan)})
 unary_operator(
     "Tanh",
     kernels=with_memory_hint(unary_kernel(np.tanh)),
+    traits=Trait.QUANTIZABLE,
     gradient=lambda x, y, dy: op.Mul(dy, op.Sub(1.0, op.Mul(y, y))),
 )
 broadcasting_operator(
     "Add",
     kernels=with_explicit_broadcast(binary_kernel(np.add)),
-    traits=Trait.INFALLIBLE,
+    traits=Trait.INFALLIBLE | Trait.QUANTIZABLE,
     on_sizes=lambda site, a, b: site.unwrapped(a + b),
     gradient=_add_gradient,
 )
 broadcasting_operator(
     "Mul",
     kernels=with_explicit_broadcast(binary_kernel(np.multiply)),
-    traits=Trait.INFALLIBLE,
+    traits=Trait.INFALLIBLE | Trait.QUANTIZABLE,
     on_sizes=lambda site, a, b: site.unwrapped(a * b),
     gradient=_multiply_gradient,
 )
 broadcasting_operator(
     "Sub",
     kernels=with_explicit_broadcast(binary_kernel(np.subtract)),
-    traits=Trait.INFALLIBLE,
+    traits=Trait.INFALLIBLE | Trait.QUANTIZABLE,
     on_sizes=lambda site, a, b: site.unwrapped(a - b),
     gradient=_subtract_gradient,
 )
@@ -219,7 +220,11 @@ def _select_gradient(site: GradientSite) -> list[ir.Value | None]:
 
 
 broadcasting_operator(
-    "Max", kernels=with_memory_hint(max_of), on_sizes=lambda site, *sizes: maximum(*sizes), gradient=_select_gradient
+    "Max",
+    kernels=with_memory_hint(max_of),
+    traits=Trait.QUANTIZABLE,
+    on_sizes=lambda site, *sizes: maximum(*sizes),
+    gradient=_select_gradient,
 )
 
 
@@ -228,7 +233,11 @@ def min_of(*inputs: Array) -> Array:
 
 
 broadcasting_operator(
-    "Min", kernels=with_memory_hint(min_of), on_sizes=lambda site, *sizes: minimum(*sizes), gradient=_select_gradient
+    "Min",
+    kernels=with_memory_hint(min_of),
+    traits=Trait.QUANTIZABLE,
+    on_sizes=lambda site, *sizes: minimum(*sizes),
+    gradient=_select_gradient,
 )
 
 
@@ -279,7 +288,7 @@ def _clip_shape(site: ShapeSite) -> None:
 operator(
     "Clip",
     kernels=with_memory_hint(_early_clip) | {11: clip},
-    traits=Trait.ELEMENTWISE,
+    traits=Trait.ELEMENTWISE | Trait.CLAMP,
     shape=_clip_shape,
     batch_axes=every_axis,
     gradient=_select_gradient,

@@ -139,4 +139,4 @@ def bit_cast(x: Array, *, to: int) -> Array:
     return x.view(dtype)
 
 
-unary_operator("BitCast", kernels={26: bit_cast})
+unary_operator("BitCast", kernels={26: bit_cast}, traits=Trait.KEEPS_PRECISION)

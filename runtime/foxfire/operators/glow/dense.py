@@ -66,7 +66,7 @@ operator(
     FOXFIRE,
     kernels={1: fully_connected},
     inputs=(Role.DATA, Role.WEIGHTS, Role.BIAS),
-    traits=Trait.PRODUCT,
+    traits=Trait.PRODUCT | Trait.ONE_FLOAT_TYPE,
     shape=_fully_connected_shape,
     batch_axes=first_axis,
     cost=_fully_connected_cost,

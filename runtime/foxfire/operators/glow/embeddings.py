@@ -156,7 +156,7 @@ operator(
     FOXFIRE,
     kernels={1: sparse_lengths_weighted_sum},
     inputs=(Role.DATA, Role.DATA, Role.INDICES, Role.INDICES),
-    traits=Trait.LOOKUP,
+    traits=Trait.LOOKUP | Trait.ONE_FLOAT_TYPE,
     shape=_lookup_shape,
     gradient=_segment_sum_gradient,
 )
@@ -165,7 +165,7 @@ operator(
     FOXFIRE,
     kernels={1: sparse_lengths_sum},
     inputs=(Role.DATA, Role.INDICES, Role.INDICES),
-    traits=Trait.LOOKUP,
+    traits=Trait.LOOKUP | Trait.ONE_FLOAT_TYPE,
     shape=_lookup_shape,
     gradient=_segment_sum_gradient,
 )
@@ -174,7 +174,7 @@ operator(
     FOXFIRE,
     kernels={1: embedding_bag},
     inputs=(Role.DATA, Role.DATA, Role.INDICES, Role.INDICES),
-    traits=Trait.LOOKUP,
+    traits=Trait.LOOKUP | Trait.ONE_FLOAT_TYPE,
     shape=_lookup_shape,
 )
 
@@ -310,7 +310,15 @@ operator(
     "BatchedPairwiseDotProduct",
     FOXFIRE,
     kernels={1: batched_pairwise_dot_product},
+    traits=Trait.ONE_FLOAT_TYPE,
     shape=_pairwise_dot_product_shape,
     batch_axes=first_axis_of_all,
     definition=_pairwise_products_definition,
 )
+
+# Each lookup in a float table, with the operator that does the same in a fused one.
+FUSED_LOOKUPS = {
+    "SparseLengthsSum": "FusedRowwiseQuantizedSparseLengthsSum",
+    "SparseLengthsWeightedSum": "FusedRowwiseQuantizedSparseLengthsWeightedSum",
+    "EmbeddingBag": "EmbeddingBagByteRowwiseOffsets",
+}

@@ -142,9 +142,10 @@ operator(
     kernels={1: conv},
     attributes={"window": WindowAttributes},
     inputs=(Role.DATA, Role.WEIGHTS, Role.BIAS),
-    traits=Trait.PRODUCT | Trait.WINDOW,
+    traits=Trait.PRODUCT | Trait.WINDOW | Trait.QUANTIZABLE,
     shape=conv_shape,
     batch_axes=first_axis,
+    channel_axis=lambda node, index, rank: 0,
     cost=conv_cost,
     gradient=_convolution_gradient,
 )
@@ -202,9 +203,10 @@ operator(
     kernels={1: conv_transpose},
     attributes={"window": WindowAttributes},
     inputs=(Role.DATA, Role.WEIGHTS, Role.BIAS),
-    traits=Trait.PRODUCT | Trait.WINDOW,
+    traits=Trait.PRODUCT | Trait.WINDOW | Trait.QUANTIZABLE,
     shape=_conv_transpose_shape,
     batch_axes=first_axis,
+    channel_axis=lambda node, index, rank: 1 if node.attributes.get_int("group", 1) == 1 else None,
     cost=_conv_transpose_cost,
 )
 

@@ -344,7 +344,7 @@ def _local_response_definition(node: ir.Node, opset: int) -> ir.Value:
 operator(
     "LRN",
     kernels={1: local_response_normalization},
-    traits=Trait.NORMALIZATION,
+    traits=Trait.NORMALIZATION | Trait.QUANTIZABLE,
     shape=_local_response_norm_shape,
     batch_axes=first_axis,
     definition=_local_response_definition,

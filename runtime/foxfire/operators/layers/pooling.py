@@ -182,7 +182,7 @@ operator(
     "MaxPool",
     kernels={1: max_pool},
     attributes={"window": WindowAttributes},
-    traits=Trait.WINDOW | Trait.MAXIMUM,
+    traits=Trait.WINDOW | Trait.MAXIMUM | Trait.QUANTIZABLE,
     shape=pool_shape,
     batch_axes=_max_pool_axes,
     gradient=_max_pool_gradient,
@@ -191,7 +191,7 @@ operator(
     "AveragePool",
     kernels={1: average_pool_of_whole_windows, 19: average_pool},
     attributes={"window": WindowAttributes},
-    traits=Trait.WINDOW,
+    traits=Trait.WINDOW | Trait.QUANTIZABLE,
     shape=pool_shape,
     batch_axes=first_axis,
     gradient=_average_pool_gradient,
@@ -238,7 +238,7 @@ def global_pool_shape(site: ShapeSite) -> None:
 operator(
     "GlobalAveragePool",
     kernels={1: global_average_pool},
-    traits=Trait.WINDOW,
+    traits=Trait.WINDOW | Trait.QUANTIZABLE,
     shape=global_pool_shape,
     batch_axes=first_axis,
     gradient=mean_gradient,
@@ -246,7 +246,7 @@ operator(
 operator(
     "GlobalMaxPool",
     kernels={1: global_max_pool},
-    traits=Trait.WINDOW | Trait.MAXIMUM,
+    traits=Trait.WINDOW | Trait.MAXIMUM | Trait.QUANTIZABLE,
     shape=global_pool_shape,
     batch_axes=first_axis,
 )

@@ -85,6 +85,12 @@ def matmul_shape(site: ShapeSite) -> None:
             site.broadcast_to(site.shape(index), (*b[:-2], 1, b[-1]))
 
 
+def _matrix_channel_axis(node: ir.Node, index: int, rank: int) -> int | None:
+    if rank != 2:
+        return None
+    return 1 - node.attributes.get_int("transB", 0) if index else node.attributes.get_int("transA", 0)
+
+
 def swap_last_axes(x: ir.Value, rank: int) -> ir.Value:
     return op.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
@@ -108,9 +114,10 @@ operator(
     "MatMul",
     kernels={1: matmul},
     inputs=(Role.DATA, Role.WEIGHTS),
-    traits=Trait.PRODUCT,
+    traits=Trait.PRODUCT | Trait.QUANTIZABLE,
     shape=matmul_shape,
     batch_axes=matmul_axes,
+    channel_axis=_matrix_channel_axis,
     cost=matrix_product_cost,
     gradient=_matrix_product_gradient,
 )
@@ -210,9 +217,10 @@ operator(
     "Gemm",
     kernels={1: _early_gemm, 7: gemm},
     inputs=(Role.DATA, Role.WEIGHTS, Role.BIAS),
-    traits=Trait.PRODUCT,
+    traits=Trait.PRODUCT | Trait.QUANTIZABLE,
     shape=gemm_shape,
     batch_axes=gemm_axes,
+    channel_axis=_matrix_channel_axis,
     cost=matrix_product_cost,
     gradient=_general_product_gradient,
 )

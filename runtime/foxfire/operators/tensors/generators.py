@@ -94,7 +94,7 @@ operator(
     "Range",
     kernels={11: range_of},
     inputs=(Role.SETTING, Role.SIZES, Role.SETTING),
-    traits=Trait.GENERATOR,
+    traits=Trait.GENERATOR | Trait.KEEPS_PRECISION,
     shape=_range_shape,
 )
 
@@ -129,6 +129,7 @@ operator(
     "OneHot",
     kernels={9: one_hot_from_zero, 11: one_hot},
     inputs=(Role.INDICES, Role.SETTING),
+    traits=Trait.KEEPS_PRECISION,
     shape=_one_hot_shape,
     batch_axes=axes_around_new,
 )

@@ -61,7 +61,7 @@ def _concat_gradient(site: GradientSite) -> list[ir.Value]:
 operator(
     "Concat",
     kernels={1: concat},
-    traits=Trait.MOVEMENT | Trait.INFALLIBLE,
+    traits=Trait.MOVEMENT | Trait.INFALLIBLE | Trait.QUANTIZABLE,
     shape=concat_shape,
     batch_axes=_concat_axes,
     gradient=_concat_gradient,

@@ -52,7 +52,7 @@ def _transpose_gradient(site: GradientSite) -> list[ir.Value]:
 operator(
     "Transpose",
     kernels={1: transpose},
-    traits=Trait.MOVEMENT | Trait.INFALLIBLE,
+    traits=Trait.MOVEMENT | Trait.INFALLIBLE | Trait.QUANTIZABLE,
     shape=_transpose_shape,
     batch_axes=_transpose_axes,
     gradient=_transpose_gradient,

@@ -167,7 +167,7 @@ operator(
     "Reshape",
     kernels={1: _early_reshape, 5: reshape},
     inputs=(Role.DATA, Role.SIZES),
-    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE,
+    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE | Trait.QUANTIZABLE,
     shape=_reshape_shape,
     gradient=reshape_gradient,
 )
@@ -192,7 +192,7 @@ def _flatten_shape(site: ShapeSite) -> None:
 operator(
     "Flatten",
     kernels={1: flatten},
-    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE,
+    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE | Trait.QUANTIZABLE,
     shape=_flatten_shape,
     gradient=reshape_gradient,
 )
@@ -231,7 +231,7 @@ operator(
     "Squeeze",
     kernels={1: _early_squeeze, 13: squeeze},
     inputs=(Role.DATA, Role.SETTING),
-    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE,
+    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE | Trait.QUANTIZABLE,
     shape=_squeeze_shape,
     batch_axes=unreduced_axes,
     gradient=reshape_gradient,
@@ -264,7 +264,7 @@ operator(
     "Unsqueeze",
     kernels={1: _early_unsqueeze, 13: unsqueeze},
     inputs=(Role.DATA, Role.SETTING),
-    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE,
+    traits=Trait.MOVEMENT | Trait.RESHAPE | Trait.INFALLIBLE | Trait.QUANTIZABLE,
     shape=_unsqueeze_shape,
     batch_axes=axes_around_new,
     gradient=reshape_gradient,

@@ -107,7 +107,7 @@ operator(
     "Slice",
     kernels={1: _early_slice_of, 10: slice_of},
     inputs=(Role.DATA, Role.SETTING, Role.SIZES, Role.SETTING, Role.SETTING),
-    traits=Trait.MOVEMENT | Trait.INFALLIBLE,
+    traits=Trait.MOVEMENT | Trait.INFALLIBLE | Trait.QUANTIZABLE,
     shape=_slice_shape,
     batch_axes=_slice_axes,
     gradient=selection_gradient,
