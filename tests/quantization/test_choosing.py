@@ -7,8 +7,8 @@ import pytest
 
 from foxfire import Status
 from foxfire.quantization import Profile, choose, measure, profile, quantize
-from foxfire.quantization.samples import token_mask
-from foxfire.quantization.worst import WorstError, as_array
+from foxfire.quantization.sampling.samples import token_mask
+from foxfire.quantization.sampling.worst import WorstError, as_array
 from tests.support.graphs import parse_model, refused, run_model
 from tests.support.oracle import normal
 

@@ -8,8 +8,8 @@ from onnx import numpy_helper
 
 from foxfire import Status
 from foxfire.quantization import Profile, measure, profile, quantize
-from foxfire.quantization.codings import SCHEMAS, coding_for
-from foxfire.quantization.histograms import Histogram, least_divergent_range
+from foxfire.quantization.edits.codings import SCHEMAS, coding_for
+from foxfire.quantization.sampling.histograms import Histogram, least_divergent_range
 from foxfire_server.checking.comparison import relative_error
 from foxfire_server.demo import MODEL, load_digits
 from tests.support.graphs import make_model, parse_model, refused, run_model

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 import foxfire
 from foxfire import Status
 from foxfire.quantization import profile, quantize
-from foxfire.quantization.blocks import in_blocks
+from foxfire.quantization.edits.blocks import in_blocks
 from foxfire_server.checking.comparison import relative_error
 from tests.support.graphs import parse_model, refused, run_model
 from tests.support.oracle import integers, normal

@@ -1,1 +1,1 @@
-"""Loading, validating, analysing and writing graphs. Private."""
+"""Loading, validating, editing and writing graphs, and symbolic dimensions. Private."""

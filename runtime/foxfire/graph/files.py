@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx
 
 from foxfire.graph.loader import open_model
-from foxfire.graph.storage import check_location
-from foxfire.graph.stored import stored_tensors
+from foxfire.graph.protobuf.storage import check_location
+from foxfire.graph.protobuf.stored import stored_tensors
 from foxfire.graph.tensors import ABSENT_PREFIX, text
 
 

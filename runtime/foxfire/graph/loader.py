@@ -11,11 +11,12 @@ import onnx_ir as ir
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph import formats, glow
 from foxfire.graph.function import Function, make_constant, publish, values_of
-from foxfire.graph.reader import GraphReader, read_opsets
+from foxfire.graph.protobuf import formats
+from foxfire.graph.protobuf.storage import Buffer, File, Folder, Storage
+from foxfire.graph.reading import glow
+from foxfire.graph.reading.reader import GraphReader, read_opsets
 from foxfire.graph.schemas import spell, tensor_type
-from foxfire.graph.storage import Buffer, File, Folder, Storage
 from foxfire.graph.tensors import AbsentTensor, TensorReader, text
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 

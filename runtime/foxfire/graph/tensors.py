@@ -12,9 +12,9 @@ from onnx import numpy_helper
 
 from foxfire.dtypes import Array, describe_tensor, numpy_type, type_code
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.formats import check_model_size
-from foxfire.graph.storage import Folder, Storage, check_location
-from foxfire.graph.wire import SPAN_KEY
+from foxfire.graph.protobuf.formats import check_model_size
+from foxfire.graph.protobuf.storage import Folder, Storage, check_location
+from foxfire.graph.protobuf.wire import SPAN_KEY
 from foxfire.limits import SMALL_TENSOR_ELEMENTS, check_tensor_size
 
 # The external data location of a tensor that was left out. What follows is the name to supply it under.

@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 from foxfire.graph.loader import Source, open_model
 from foxfire.graph.names import Names
-from foxfire.graph.stored import stored_tensors
+from foxfire.graph.protobuf.stored import stored_tensors
 from foxfire.graph.tensors import ABSENT_PREFIX, are_copies, is_large, text
 
 

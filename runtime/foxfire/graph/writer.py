@@ -16,8 +16,8 @@ from foxfire.drafts import FileName, check_targets, drafts, identity, is_stream
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.files import model_files
 from foxfire.graph.function import Function, all_graphs, place
+from foxfire.graph.protobuf.stored import stored_tensors
 from foxfire.graph.schemas import MapType, find_schema
-from foxfire.graph.stored import stored_tensors
 
 # Protobuf cannot hold 2 GiB, and the graph needs some of that.
 _MAX_INLINE_BYTES = (2 << 30) - (64 << 20)

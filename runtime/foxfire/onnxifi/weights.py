@@ -8,8 +8,8 @@ import onnx_ir as ir
 from foxfire.descriptors import Descriptor, Inputs, as_inputs, code_of
 from foxfire.dtypes import Array, ValueSpec, ValueType
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.formats import check_model_size
 from foxfire.graph.function import Function, all_graphs, make_constant, publish
+from foxfire.graph.protobuf.formats import check_model_size
 from foxfire.graph.tensors import AbsentTensor, constant_tensor
 from foxfire.host.binder import Binder, list_names
 from foxfire.onnxifi.binding import convert_input

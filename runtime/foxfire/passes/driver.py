@@ -18,10 +18,10 @@ from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, constant, origins, place, reads, subgraphs, values_of
 from foxfire.graph.names import Names
-from foxfire.graph.reader import check_node_count
+from foxfire.graph.protobuf.wire import too_deep
+from foxfire.graph.reading.reader import check_node_count
 from foxfire.graph.schemas import check_node, spell
 from foxfire.graph.tensors import constant_tensor
-from foxfire.graph.wire import too_deep
 from foxfire.limits import LIMITS
 from foxfire.operators.kit.facts import Shapes
 

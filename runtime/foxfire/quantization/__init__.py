@@ -4,9 +4,9 @@ Only the names exported here are public. docs/quantization.md describes them.
 """
 
 from foxfire.quantization.choosing import Choice, Trial, choose
-from foxfire.quantization.floats import convert
 from foxfire.quantization.integers import quantize
 from foxfire.quantization.measuring import Difference, Differences, measure
+from foxfire.quantization.modes.floats import convert
 from foxfire.quantization.profiling import Profile, profile
 
 __all__ = [

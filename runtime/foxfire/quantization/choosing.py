@@ -12,13 +12,13 @@ import onnx
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import Source, load
 from foxfire.passes import optimize
-from foxfire.quantization.histograms import Histogram
-from foxfire.quantization.modes import DEFAULT_BLOCK_SIZE, Modes
+from foxfire.quantization.modes.applying import DEFAULT_BLOCK_SIZE, Modes
+from foxfire.quantization.modes.static import StaticSettings
 from foxfire.quantization.profiling import Profile, histograms_for, record_histograms, samples_of
-from foxfire.quantization.runner import Runner
-from foxfire.quantization.samples import Feed, Samples, feeds, halves, sample_count, token_mask, with_progress
-from foxfire.quantization.static import StaticSettings
-from foxfire.quantization.worst import WorstError, as_array
+from foxfire.quantization.sampling.histograms import Histogram
+from foxfire.quantization.sampling.runner import Runner
+from foxfire.quantization.sampling.samples import Feed, Samples, feeds, halves, sample_count, token_mask, with_progress
+from foxfire.quantization.sampling.worst import WorstError, as_array
 
 # A cosine of 0.98.
 MAX_ERROR = 0.2

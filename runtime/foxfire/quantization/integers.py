@@ -6,12 +6,12 @@ import onnx
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import Source, load
-from foxfire.quantization.blocks import BLOCK_SIZES
 from foxfire.quantization.choosing import choose
-from foxfire.quantization.editing import check_choices
-from foxfire.quantization.modes import DEFAULT_BLOCK_SIZE, Modes
+from foxfire.quantization.edits.blocks import BLOCK_SIZES
+from foxfire.quantization.edits.editor import check_choices
+from foxfire.quantization.modes.applying import DEFAULT_BLOCK_SIZE, Modes
+from foxfire.quantization.modes.static import StaticSettings
 from foxfire.quantization.profiling import Profile, histograms_for
-from foxfire.quantization.static import StaticSettings
 
 _PRECISIONS = {"static": ("int8", "int16"), "dynamic": ("int8",), "weight-only": ("int8", "int4")}
 

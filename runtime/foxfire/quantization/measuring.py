@@ -11,10 +11,10 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import origins
 from foxfire.graph.loader import Source, load
 from foxfire.passes import optimize
-from foxfire.quantization.runner import Runner, is_float
-from foxfire.quantization.samples import Samples, feeds, token_mask
-from foxfire.quantization.storing import DEQUANTIZED
-from foxfire.quantization.worst import WorstError, as_array
+from foxfire.quantization.edits.storing import DEQUANTIZED
+from foxfire.quantization.sampling.runner import Runner, is_float
+from foxfire.quantization.sampling.samples import Samples, feeds, token_mask
+from foxfire.quantization.sampling.worst import WorstError, as_array
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.loader import Source, load
 from foxfire.passes import optimize
-from foxfire.quantization.histograms import Histogram
-from foxfire.quantization.runner import Runner
-from foxfire.quantization.samples import Feed, Samples, feeds
+from foxfire.quantization.sampling.histograms import Histogram
+from foxfire.quantization.sampling.runner import Runner
+from foxfire.quantization.sampling.samples import Feed, Samples, feeds
 
 _FORMAT, _VERSION = "foxfire-quantization-profile", 1
 _MAX_BINS = 1 << 14

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from foxfire.graph.function import Function
     from foxfire.quantization import Choice, Difference, Differences, Profile
-    from foxfire.quantization.samples import Feed
+    from foxfire.quantization.sampling.samples import Feed
 
 _FOR_STATIC = ("schema", "calibration", "calibrate_weights", "granularity", "bias")
 _FOR_PROFILES = ("profile_file", "save_profile", "bins")

@@ -7,7 +7,7 @@ from typing import Any
 from foxfire.descriptors import Descriptor
 from foxfire.dtypes import describe_tensor, numpy_type
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.formats import check_model_size
+from foxfire.graph.protobuf.formats import check_model_size
 from foxfire.limits import LIMITS
 from foxfire_proto import codec
 from foxfire_proto.messages import parse, pb, read_quantization

@@ -7,13 +7,13 @@ import onnx
 import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.attributes import constant_of, read_attribute
 from foxfire.graph.copying import Copier
 from foxfire.graph.function import Function, all_graphs, constant, needed_nodes, small_constant, subgraphs
-from foxfire.graph.reader import GraphReader, check_node_count, read_opsets
+from foxfire.graph.protobuf.wire import too_deep
+from foxfire.graph.reading.attributes import constant_of, read_attribute
+from foxfire.graph.reading.reader import GraphReader, check_node_count, read_opsets
 from foxfire.graph.schemas import check_node, find_schema
 from foxfire.graph.tensors import TensorReader
-from foxfire.graph.wire import too_deep
 from foxfire.graph.writer import value_info, write_node
 from foxfire.limits import LIMITS
 from foxfire.operators.record import operator_of

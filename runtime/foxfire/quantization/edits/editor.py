@@ -18,7 +18,7 @@ from foxfire.graph.tensors import constant_tensor
 from foxfire.graph.writer import to_proto
 from foxfire.passes import optimize
 from foxfire.passes.driver import remove_dead_code
-from foxfire.quantization.codings import Coding
+from foxfire.quantization.edits.codings import Coding
 
 
 def check_choices(**options: tuple[object, Collection[object]]) -> None:

@@ -13,12 +13,12 @@ from foxfire.graph.function import place
 from foxfire.operators.record import keeps_coding, operator_of
 from foxfire.operators.traits import Trait
 from foxfire.passes.driver import has_one_reader
-from foxfire.quantization.codings import SCHEMAS, Coding, coding_for, extremes
-from foxfire.quantization.editing import Editor, check_choices
-from foxfire.quantization.histograms import KL_LEVELS, Histogram, least_divergent_range
-from foxfire.quantization.roles import is_matrix_product, is_product
-from foxfire.quantization.storing import DEQUANTIZED, CodeStore
-from foxfire.quantization.weights import Weight, find_weights, finite_array
+from foxfire.quantization.edits.codings import SCHEMAS, Coding, coding_for, extremes
+from foxfire.quantization.edits.editor import Editor, check_choices
+from foxfire.quantization.edits.roles import is_matrix_product, is_product
+from foxfire.quantization.edits.storing import DEQUANTIZED, CodeStore
+from foxfire.quantization.edits.weights import Weight, find_weights, finite_array
+from foxfire.quantization.sampling.histograms import KL_LEVELS, Histogram, least_divergent_range
 
 _WEIGHT_BINS = 2048
 _COLOURS = 4

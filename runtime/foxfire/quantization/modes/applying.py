@@ -7,12 +7,12 @@ import onnx
 
 from foxfire.graph.function import Function
 from foxfire.operators.glow.tables import KINDS
-from foxfire.quantization.dynamic import quantize_dynamically
-from foxfire.quantization.editing import Editor, check_choices
-from foxfire.quantization.histograms import Histogram
-from foxfire.quantization.static import StaticQuantizer, StaticSettings
-from foxfire.quantization.tables import fuse_tables
-from foxfire.quantization.weight_only import quantize_weights
+from foxfire.quantization.edits.editor import Editor, check_choices
+from foxfire.quantization.modes.dynamic import quantize_dynamically
+from foxfire.quantization.modes.static import StaticQuantizer, StaticSettings
+from foxfire.quantization.modes.tables import fuse_tables
+from foxfire.quantization.modes.weight_only import quantize_weights
+from foxfire.quantization.sampling.histograms import Histogram
 
 DEFAULT_BLOCK_SIZE = 32
 # The first in which DequantizeLinear has a scale for each channel.

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from foxfire.dtypes import Array
-from foxfire.quantization.editing import Editor
-from foxfire.quantization.roles import channel_axis
+from foxfire.quantization.edits.editor import Editor
+from foxfire.quantization.edits.roles import channel_axis
 
 
 def by_channel(product: ir.Node, matrix: Array) -> Array:

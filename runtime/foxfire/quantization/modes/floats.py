@@ -14,9 +14,9 @@ from foxfire.graph.schemas import find_schema
 from foxfire.operators.glow.tables import KINDS
 from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
-from foxfire.quantization.editing import Editor, check_choices
-from foxfire.quantization.roles import is_product, keeps_float32, reads_table
-from foxfire.quantization.tables import fuse_tables
+from foxfire.quantization.edits.editor import Editor, check_choices
+from foxfire.quantization.edits.roles import is_product, keeps_float32, reads_table
+from foxfire.quantization.modes.tables import fuse_tables
 
 # The type, and the first opset in which the common operators take it.
 _PRECISIONS = {"float16": (ir.DataType.FLOAT16, 13), "bfloat16": (ir.DataType.BFLOAT16, 22)}

@@ -6,7 +6,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import place
 from foxfire.operators.glow.embeddings import FUSED_LOOKUPS
 from foxfire.operators.glow.tables import KINDS, convert_fused_table, fuse_table
-from foxfire.quantization.editing import Editor
+from foxfire.quantization.edits.editor import Editor
 
 
 def fuse_tables(editor: Editor, kind: str, fp16_accumulation: bool) -> None:

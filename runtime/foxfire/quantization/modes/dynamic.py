@@ -14,11 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from foxfire.dtypes import Array
-from foxfire.quantization.codings import Coding, coding_for, extremes
-from foxfire.quantization.editing import Editor
-from foxfire.quantization.products import by_channel, left_rows, replace_product
-from foxfire.quantization.storing import CodeStore
-from foxfire.quantization.weights import Weight, worth_coding
+from foxfire.quantization.edits.codings import Coding, coding_for, extremes
+from foxfire.quantization.edits.editor import Editor
+from foxfire.quantization.edits.products import by_channel, left_rows, replace_product
+from foxfire.quantization.edits.storing import CodeStore
+from foxfire.quantization.edits.weights import Weight, worth_coding
 
 # With more products than this, a sum could leave int32.
 _MAX_DEPTH = 2**31 // 255**2

@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.graph.protobuf.wire import too_deep
 from foxfire.graph.schemas import MapType, tensor_type
 from foxfire.graph.tensors import MAX_RANK, TensorReader, constant_tensor, text
-from foxfire.graph.wire import too_deep
 from foxfire.limits import LIMITS
 
 _Kind = ir.AttributeType

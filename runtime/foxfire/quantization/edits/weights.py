@@ -10,8 +10,8 @@ import onnx_ir as ir
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.tensors import is_large
-from foxfire.quantization.editing import Editor
-from foxfire.quantization.roles import channel_axis, is_matrix_product, is_product, reads_table
+from foxfire.quantization.edits.editor import Editor
+from foxfire.quantization.edits.roles import channel_axis, is_matrix_product, is_product, reads_table
 
 T = TypeVar("T")
 

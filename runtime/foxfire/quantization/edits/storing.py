@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from foxfire.dtypes import Array
-from foxfire.quantization.codings import Coding
-from foxfire.quantization.editing import Editor
-from foxfire.quantization.weights import ByContents, Weight, finite_array
+from foxfire.quantization.edits.codings import Coding
+from foxfire.quantization.edits.editor import Editor
+from foxfire.quantization.edits.weights import ByContents, Weight, finite_array
 
 DEQUANTIZED = "/dequantized"
 

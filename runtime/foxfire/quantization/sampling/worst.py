@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.quantization.runner import is_float
+from foxfire.quantization.sampling.runner import is_float
 
 # An offset that all values share, as logits do, says nothing, and is left out of a size. It takes this many values to
 # tell one, and this share of the size always stays.

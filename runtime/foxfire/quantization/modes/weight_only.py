@@ -3,12 +3,12 @@
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.quantization.blocks import in_blocks
-from foxfire.quantization.codings import coding_for, extremes
-from foxfire.quantization.editing import Editor
-from foxfire.quantization.products import by_channel, left_rows, replace_product
-from foxfire.quantization.storing import CodeStore
-from foxfire.quantization.weights import Weight, worth_coding
+from foxfire.quantization.edits.blocks import in_blocks
+from foxfire.quantization.edits.codings import coding_for, extremes
+from foxfire.quantization.edits.editor import Editor
+from foxfire.quantization.edits.products import by_channel, left_rows, replace_product
+from foxfire.quantization.edits.storing import CodeStore
+from foxfire.quantization.edits.weights import Weight, worth_coding
 
 
 def quantize_weights(editor: Editor, bits: int, block_size: int | None) -> None:

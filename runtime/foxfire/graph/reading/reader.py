@@ -12,12 +12,12 @@ import onnx
 import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.attributes import attribute_kind, constant_of, read_attribute, read_type
 from foxfire.graph.function import constant
 from foxfire.graph.names import Names
+from foxfire.graph.protobuf.wire import too_deep
+from foxfire.graph.reading.attributes import attribute_kind, constant_of, read_attribute, read_type
 from foxfire.graph.schemas import check_node, find_schema, spell
 from foxfire.graph.tensors import TensorReader, are_copies, text
-from foxfire.graph.wire import too_deep
 from foxfire.limits import LIMITS
 
 Scope = ChainMap[str, ir.Value]

@@ -9,8 +9,8 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph import wire
-from foxfire.graph.storage import Storage
+from foxfire.graph.protobuf import wire
+from foxfire.graph.protobuf.storage import Storage
 from foxfire.limits import LIMITS
 
 MAX_TEXT_BYTES = 64 << 20

@@ -10,7 +10,7 @@ from foxfire.context import RunContext
 from foxfire.dtypes import Value, numpy_type
 from foxfire.graph.function import Function, reads
 from foxfire.host.binder import Binder
-from foxfire.quantization.samples import Feed
+from foxfire.quantization.sampling.samples import Feed
 
 
 def is_float(value: object) -> bool:

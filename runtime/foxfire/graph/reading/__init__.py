@@ -1,0 +1,1 @@
+"""Builds validated graphs from protos."""

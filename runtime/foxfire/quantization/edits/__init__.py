@@ -1,0 +1,1 @@
+"""The edits to a model that the modes share."""

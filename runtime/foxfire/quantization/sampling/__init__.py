@@ -1,0 +1,1 @@
+"""Runs a model on sample data, and sums up what its values are."""
