@@ -2,5 +2,5 @@
 
 import os
 
-# ONNX Runtime reports its use to Microsoft unless this is set before it is imported.
+# ONNX Runtime and onnxruntime-genai report their use to Microsoft unless this is set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

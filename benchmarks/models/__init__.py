@@ -66,3 +66,6 @@ MODELS = {
         Model("dinov2-small", "held-out", {"b1": 0.7}),
     )
 }
+
+# Whole folders as onnxruntime-genai's builder writes them, with tokenizer, chat template and genai_config.json.
+DECODERS = {name: Model(name, "decoders", {}) for name in ("smollm2-int4", "smollm2-float32")}

@@ -5,6 +5,9 @@ Weights come from the Hugging Face Hub. Both of PyTorch's exporters are used, si
 
 import json
 import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +17,7 @@ import numpy as np
 import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
+from huggingface_hub.constants import HF_HUB_CACHE
 from safetensors.torch import load_file
 
 from benchmarks.models.inputs import SAMPLE_RATE, images, passage, sound
@@ -225,6 +229,19 @@ def dinov2(path: Path) -> Cases:
     return {"b1": images(1)}
 
 
+def genai_decoder(path: Path, repo: str, precision: str) -> Cases:
+    """The rest of the folder is put beside `path`."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-c", HF_HUB_CACHE]
+        options = ["-m", repo, "-o", folder, "-p", precision, "--extra_options", "hf_token=false"]
+        subprocess.run([*builder, *options], check=True, stdout=subprocess.DEVNULL)
+        for file in Path(folder).iterdir():
+            file.replace(path if file.name == "model.onnx" else path.with_name(file.name))
+    return {}
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 RECIPES: dict[str, Callable[[Path], Cases]] = {
     "resnet18": resnet18,
     "resnet50": partial(image_classifier, repo="microsoft/resnet-50", batches=[1, 8], dynamo=True),
@@ -239,4 +256,6 @@ RECIPES: dict[str, Callable[[Path], Cases]] = {
     "mobilenet": mobilenet,
     "wav2vec2": wav2vec2,
     "dinov2-small": dinov2,
+    "smollm2-int4": partial(genai_decoder, repo=SMOLLM2, precision="int4"),
+    "smollm2-float32": partial(genai_decoder, repo=SMOLLM2, precision="fp32"),
 }
