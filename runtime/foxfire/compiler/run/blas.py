@@ -43,8 +43,9 @@ def blas_threads(count: int) -> Iterator[None]:
 
 
 def _apply() -> None:
+    budgets = [budget.threads for budget in _budgets]
     for library, own in zip(_libraries(), _own_settings, strict=True):
-        library.set_num_threads(min([own, *(budget.threads for budget in _budgets)]))
+        library.set_num_threads(min([own, *budgets]))
 
 
 def _keep_only_this_threads_runs() -> None:

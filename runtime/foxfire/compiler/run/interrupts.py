@@ -25,10 +25,16 @@ class _Timing(NamedTuple):
     sizes: tuple[int, ...]
     seconds: float
 
-    def longest_for(self, sizes: tuple[int, ...]) -> float:
-        """No kernel's work grows faster than the cube of a size."""
-        pairs = zip(sizes, self.sizes, strict=True)
-        return self.seconds * math.prod((new / old) ** 3 if old else math.inf for new, old in pairs if new > old)
+
+def _foretells_brief(timing: _Timing | None, sizes: tuple[int, ...]) -> bool:
+    """No kernel's work grows faster than the cube of a size."""
+    if timing is None:
+        return False
+    seconds = timing.seconds
+    for new, old in zip(sizes, timing.sizes, strict=True):
+        if new > old:
+            seconds *= (new / old) ** 3 if old else math.inf
+    return seconds < _BRIEF_SECONDS
 
 
 class Interruptible:
@@ -50,7 +56,7 @@ class Interruptible:
         if last is not None and last.sizes == sizes:
             is_brief = last.seconds < _BRIEF_SECONDS
         else:
-            is_brief = any(each and each.longest_for(sizes) < _BRIEF_SECONDS for each in (last, self._largest))
+            is_brief = _foretells_brief(last, sizes) or _foretells_brief(self._largest, sizes)
         result = compute() if is_brief else _wait_for(compute, context)
         if not context.cancel_flag.value:
             self._last = timing = _Timing(sizes, time.monotonic() - start)

@@ -96,11 +96,13 @@ class Planner:
         prepared = self._code.prepare(self._steps, words[self._step_sizes])
 
         # A place is as large as the largest of its buffers, and the steps' scratch memory follows the last.
-        place_sizes = np.maximum.reduceat(words[self._buffer_sizes], self._place_starts)
-        place_sizes += -place_sizes % self._machine.alignment
+        place_sizes = np.maximum.reduceat(words[self._buffer_sizes], self._place_starts).tolist()
+        alignment = self._machine.alignment
+        *offsets, scratch_offset = itertools.accumulate([size + -size % alignment for size in place_sizes], initial=0)
+        if scratch_offset >= 1 << 63:
+            raise UnplannedError("the working memory does not fit in 64 bits")
         addresses = self._addresses.copy()
-        addresses[self.places] = place_sizes.cumsum() - place_sizes
-        scratch_offset = sum(place_sizes.tolist())
+        addresses[self.places] = offsets
 
         tables = [self._make(table, sizes) for table in self._tables]
         for table, block in zip(self._tables, tables, strict=True):

@@ -35,7 +35,7 @@ class RunState:
 
     def put(self, slot: int, value: PlacedValue) -> None:
         self.slots[slot] = value
-        self._slot_bytes[slot] = size = _value_bytes(value)
+        self._slot_bytes[slot] = size = value.nbytes if type(value) is np.ndarray else _value_bytes(value)
         self.held += size
 
     def drop(self, slot: int) -> None:
