@@ -5,7 +5,7 @@ from collections import defaultdict
 import onnx
 
 from foxfire.backends.cpu import native_operators
-from foxfire.operators.record import all_operators
+from foxfire.operators.record import PRIVATE, all_operators
 from foxfire.passes.decompose.parts import RULES
 from tests.conformance.exceptions import EXCEPTIONS
 
@@ -97,7 +97,7 @@ def _tables() -> dict[str, list[str]]:
     schemas, native = defaultdict(list), native_operators()
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: each.since_version):
         schemas[schema.domain, schema.name].append(schema)
-    kernels = {(each.domain, each.op_type): list(each.kernels) for each in all_operators()}
+    kernels = {(each.domain, each.op_type): list(each.kernels) for each in all_operators() if each.domain != PRIVATE}
     tables = defaultdict(list)
     for key in sorted({*schemas, *kernels}, key=lambda key: (key[0], key[1].lower())):
         support = "emulated" if key in kernels else "expanded"

@@ -9,6 +9,9 @@ from foxfire.dtypes import Array, Value, ValueSpec
 from foxfire.graph.schemas import value_type
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 
+# Its operators may write to their inputs, so no model that is read may use them.
+PRIVATE_DOMAIN = "ai.foxfire.private"
+
 
 @dataclass(frozen=True, eq=False)
 class Function:

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeAlias
 import onnx_ir as ir
 
 from foxfire.forking import import_module
-from foxfire.graph.function import small_constant
+from foxfire.graph.function import PRIVATE_DOMAIN, small_constant
 from foxfire.operators.kit.axes import AxesSite, Flow
 from foxfire.operators.kit.costs import CostSite
 from foxfire.operators.kit.gradients import Definition, Derivative
@@ -25,6 +25,8 @@ FOXFIRE = "ai.foxfire"
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
 PREVIEW = "ai.onnx.preview"
+# Of operators that only rewrites make.
+PRIVATE = PRIVATE_DOMAIN
 TRAINING = "ai.onnx.preview.training"
 
 # It takes inputs by position (None where one is left out) and attributes by keyword: numbers, str, lists of them,

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import constant
+from foxfire.graph.function import PRIVATE_DOMAIN, constant
 from foxfire.graph.names import Names
 from foxfire.graph.protobuf.wire import too_deep
 from foxfire.graph.reading.attributes import attribute_kind, constant_of, read_attribute, read_type
@@ -194,6 +194,8 @@ class GraphReader:
         return wide
 
     def _opset(self, domain: str) -> int:
+        if domain == PRIVATE_DOMAIN:
+            raise FoxfireError(Status.UNSUPPORTED_OPERATOR, f"the operators of domain {domain!r} are not for models")
         if domain not in self._opsets:
             if not self._opsets or domain not in _IMPLIED_OPSETS:
                 message = f"the model imports no opset of domain {domain or 'ai.onnx'!r}"

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from foxfire.dtypes import Array, numpy_type
+from foxfire.operators.attention.heads import check_heads
+from foxfire.operators.attention.softmax import attention_weights, shared_product, similarities
 from foxfire.operators.kit.checks import check_shape
-from foxfire.operators.layers.attention import attention_weights, check_heads, shared_product, similarities
 from foxfire.operators.record import PREVIEW, operator
 
 Modifier = Callable[[Array], list[Any]] | None

@@ -1,30 +1,25 @@
 """GroupQueryAttention: causal attention over a cache in which each sequence has its own length."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from foxfire.dtypes import Array
+from foxfire.graph.symbolic import Dim, maximum, product
+from foxfire.operators.attention.heads import (
+    by_head,
+    check_heads,
+    merge_heads,
+    split_heads,
+)
+from foxfire.operators.attention.rotary import angles_at, rotate, token_positions
+from foxfire.operators.attention.softmax import Scoring, Sight, attend, attention_weights, weights_beside
 from foxfire.operators.kit.arrays import check_choice, full, in_float32, invalid_value, mismatch, scalar
 from foxfire.operators.kit.checks import check_broadcasts_to, check_range, check_rank, check_shape, check_type
 from foxfire.operators.kit.shapes import ShapeSite
-from foxfire.operators.layers.attention import (
-    angles_at,
-    attention_weights,
-    by_head,
-    check_heads,
-    hide,
-    merge_heads,
-    rotate,
-    shared_product,
-    similarities,
-    soft_cap,
-    split_heads,
-    within_window,
-)
-from foxfire.operators.microsoft.attention import token_positions
 from foxfire.operators.microsoft.fused import simplified_layer_normalization
-from foxfire.operators.record import MICROSOFT, operator
+from foxfire.operators.record import MICROSOFT, PRIVATE, operator
 
 
 class _Spans(NamedTuple):
@@ -33,6 +28,11 @@ class _Spans(NamedTuple):
     starts: Array
     held: Array
     ends: Array
+
+
+def _ends(last_keys: Array, total: int, batch: int) -> Array:
+    check_shape("seqlens_k", last_keys.ravel(), batch)
+    return check_range("seqlens_k", last_keys.ravel(), total).astype(np.int64) + 1
 
 
 def _spans(ends: Array, length: int, total: int, query_lengths: Array | None, *, appends: bool) -> _Spans:
@@ -122,13 +122,6 @@ def _bias_of_keys(bias: Array, firsts: Array, count: int, total: int) -> Array:
     return np.take_along_axis(bias, np.minimum(firsts.reshape(-1, 1, 1, 1) + np.arange(count), total - 1), 3)
 
 
-def _weights_beside_sink(scores: Array, sink: Array | None) -> Array:
-    """Softmax with one more key, which takes weight and has no value."""
-    check_shape("head_sink", sink, scores.shape[1])
-    logits = np.zeros((), scores.dtype) if sink is None else sink[:, None, None]
-    return attention_weights(np.concatenate([scores, np.broadcast_to(logits, (*scores.shape[:3], 1))], 3))[..., :-1]
-
-
 @in_float32
 def group_query_attention(
     query: Array,
@@ -177,8 +170,7 @@ def group_query_attention(
     length, total, appends = q.shape[2], scalar(total_length, "total_sequence_length"), k.shape[2] > 0
     if appends and k.shape[2] != length:
         raise mismatch(f"expected a key for each of {length} queries, or none, got {k.shape[2]}")
-    ends = check_range("seqlens_k", last_keys.ravel(), total).astype(np.int64) + 1
-    check_shape("seqlens_k", ends, len(q))
+    ends = _ends(last_keys, total, len(q))
     spans = _spans(ends, length, total, query_lengths, appends=appends)
 
     if q_norm is not None and k_norm is not None:
@@ -208,16 +200,15 @@ def group_query_attention(
     keys = _written_cache(past_key, key_coding.encode(k), held, room)
     values = _written_cache(past_value, value_coding.encode(v), held, room)
 
-    scores = soft_cap(similarities(q, key_coding.decode(keys[:, :, :room]), scale or None), softcap)
-    if attention_bias is not None:
-        bias = _bias_of_keys(attention_bias, firsts, room, total)
-        check_broadcasts_to("attention_bias", bias, scores.shape)
-        scores += bias
-    window = within_window(scores, starts, local_window_size - 1, 0 if causal else -1)
-    scores = hide(scores, window & (np.arange(room) < ends.reshape(-1, 1, 1, 1)))
-    has_sink = head_sink is not None or smooth_softmax == 1
-    weights = _weights_beside_sink(scores, head_sink) if has_sink else attention_weights(scores)
-    y = merge_heads(shared_product(weights, value_coding.decode(values[:, :, :room])))
+    masks = [] if attention_bias is None else [_bias_of_keys(attention_bias, firsts, room, total)]
+    for bias in masks:
+        check_broadcasts_to("attention_bias", bias, (*q.shape[:3], room))
+    check_shape("head_sink", head_sink, num_heads)
+    sinks = np.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink
+    weigh = attention_weights if sinks is None else functools.partial(weights_beside, sinks)
+    scoring = Scoring(scale or None, softcap, local_window_size - 1, 0 if causal else -1)
+    seen = key_coding.decode(keys[:, :, :room]), value_coding.decode(values[:, :, :room])
+    y = merge_heads(attend(q, *seen, scoring, Sight(starts, ends, masks), weigh))
     if sliding_window_cache:
         capacity = room - length
         dropped = _evicted(spans.ends, capacity, local_window_size) - firsts
@@ -225,8 +216,14 @@ def group_query_attention(
     return y, keys, values
 
 
+def _cache_length(site: ShapeSite, past_at: int, total_at: int) -> Dim | None:
+    """None if it is in the data."""
+    total, capacity = site.scalar(total_at), site.shape(past_at, 4)[2] if site.has(past_at) else 0
+    return None if total is None else maximum(total, capacity)
+
+
 def _group_query_attention_shape(site: ShapeSite) -> None:
-    """The caches' length is in the data, so the node is described but has no rule."""
+    """The node is described but has no rule: the operators that it is rewritten to check its inputs."""
     heads, shared = site.attribute("num_heads"), site.attribute("kv_num_heads")
     batch, _, length, size = by_head(site, 0, heads if site.has(1) else heads + 2 * shared)
     value = by_head(site, 2, shared)[3] if site.has(2) else size
@@ -240,3 +237,21 @@ def _group_query_attention_shape(site: ShapeSite) -> None:
 
 
 operator("GroupQueryAttention", MICROSOFT, kernels={1: group_query_attention}, shape=_group_query_attention_shape)
+
+
+def append_cache(past: Array | None, new: Array, last_keys: Array, total_length: Array) -> Array:
+    """One of GroupQueryAttention's two caches. `new` is [batch, head, position, size]."""
+    check_rank("the new keys or values", new, 4)
+    total = scalar(total_length, "total_sequence_length")
+    spans = _spans(_ends(last_keys, total, len(new)), new.shape[2], total, None, appends=True)
+    return _written_cache(past, new, spans.held, total)
+
+
+def _append_cache_shape(site: ShapeSite) -> None:
+    batch, heads, _, size = site.shape(1, 4)
+    site.expect(0, batch, heads, None, size)
+    site.equal(product(site.shape(2)), batch, "the size of seqlens_k and the batch's")
+    site.output((batch, heads, _cache_length(site, 0, 3), size), dtype=site.info(1).dtype)
+
+
+operator("AppendCache", PRIVATE, kernels={1: append_cache}, shape=_append_cache_shape)

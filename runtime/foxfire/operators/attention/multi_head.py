@@ -1,4 +1,4 @@
-"""The fused forms of attention and rotary embedding."""
+"""com.microsoft's Attention, QAttention and MultiHeadAttention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,26 +7,20 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import if_zero
-from foxfire.operators.kit.arrays import check_choice, in_float32, mismatch, scalar
-from foxfire.operators.kit.axes import OPAQUE, AxesSite, Flow
-from foxfire.operators.kit.checks import check_broadcasts_to, check_range, check_rank, check_shape
-from foxfire.operators.kit.facts import Shape
-from foxfire.operators.kit.shapes import ShapeSite, UnknownError, require_scalars
-from foxfire.operators.layers.attention import (
-    angles_at,
-    attention_weights,
+from foxfire.operators.attention.heads import (
     by_head,
     cached_length,
     check_heads,
     extend_cache,
-    hide,
     merge_heads,
-    rotate,
-    shared_product,
-    similarities,
     split_heads,
-    within_window,
 )
+from foxfire.operators.attention.softmax import Scoring, Sight, all_scores, attend
+from foxfire.operators.kit.arrays import check_choice, in_float32, mismatch, scalar
+from foxfire.operators.kit.axes import OPAQUE, AxesSite, Flow
+from foxfire.operators.kit.checks import check_broadcasts_to, check_range, check_rank, check_shape
+from foxfire.operators.kit.facts import Shape
+from foxfire.operators.kit.shapes import ShapeSite, UnknownError
 from foxfire.operators.microsoft.quantized import dynamic_product
 from foxfire.operators.numeric.linalg import matmul, product_shape
 from foxfire.operators.record import MICROSOFT, operator
@@ -55,22 +49,23 @@ def _attend(
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> tuple[Array, Array, Array, Array]:
-    """The output, the keys and values with their past, and the scores."""
+    gives_scores: bool = False,
+) -> tuple[Array, ...]:
+    """The output, the keys and values with their past, and perhaps the scores."""
     check_heads(q, k, v)
     new_keys = k.shape[2]
     k, v = extend_cache(past[0], past[1], k, v)
-    scores = similarities(q, k, scale or None)
-    if bias is not None:
-        check_broadcasts_to("attention_bias", bias, scores.shape)
-        scores += bias
+    shape = (*q.shape[:3], k.shape[2])
+    check_broadcasts_to("attention_bias", bias, shape)
+    masks = [] if bias is None else [bias]
     if mask is not None:
         counted = _unpadded(mask, len(q), k.shape[2])
-        check_broadcasts_to("the mask", counted, scores.shape)
-        scores += np.where(counted, 0, mask_filter_value).astype(scores.dtype)
-    if unidirectional and q.shape[2] > 1:
-        scores = hide(scores, within_window(scores, k.shape[2] - new_keys, -1, 0))
-    return merge_heads(shared_product(attention_weights(scores), v)), k, v, scores
+        check_broadcasts_to("the mask", counted, shape)
+        masks.append(np.where(counted, q.dtype.type(0), q.dtype.type(mask_filter_value)))
+    scoring = Scoring(scale or None, right=0 if unidirectional and q.shape[2] > 1 else -1)
+    sight = Sight(k.shape[2] - new_keys, None, masks)
+    results = merge_heads(attend(q, k, v, scoring, sight)), k, v
+    return (*results, all_scores(q, k, scoring, sight)[-1]) if gives_scores else results
 
 
 def _self_attention(
@@ -94,7 +89,7 @@ def _self_attention(
     if len(sizes) != 3 or sum(sizes) != projected.shape[2]:
         raise mismatch(f"weights of {projected.shape[2]} columns do not split into {list(sizes)}")
     q, k, v = (split_heads("a projection", each, num_heads) for each in np.split(projected, np.cumsum(sizes[:2]), 2))
-    y, k, v, _ = _attend(q, k, v, mask, bias, (None, None) if past is None else list(past), **options)
+    y, k, v = _attend(q, k, v, mask, bias, (None, None) if past is None else list(past), **options)
     # Keys and values of different sizes cannot be stacked, and such a node has no second output.
     return y, np.stack([k, v]) if k.shape == v.shape else np.empty(0, y.dtype)
 
@@ -191,8 +186,10 @@ def multi_head_attention(
     cache_indirection: Array | None = None,
     *,
     num_heads: int,
+    output_count: int = 4,
     **options: Any,
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, ...]:
+    options["gives_scores"] = output_count > 3
     parts = [each for each in (query, key, value) if each is not None]
     if len(parts) < 3:  # The last one holds those that are left out.
         check_shape("a packed input", parts[-1], None, None, num_heads, 4 - len(parts), None)
@@ -212,10 +209,10 @@ def multi_head_attention(
     check_range("past_sequence_length", past_length, past_key.shape[2] - k.shape[2] + 1)
     filled = scalar(past_length, "past_sequence_length")
     past = [_of_beams(each[:, :, :filled], cache_indirection) for each in (past_key, past_value)]
-    y, _, _, scores = _attend(q, k, v, mask, attention_bias, past, **options)
+    y, _, _, *scores = _attend(q, k, v, mask, attention_bias, past, **options)
     keys, values, new = past_key.copy(), past_value.copy(), slice(filled, filled + k.shape[2])
     keys[:, :, new], values[:, :, new] = k, v
-    return y, keys, values, scores
+    return y, keys, values, *scores
 
 
 def _multi_head_attention_shape(site: ShapeSite) -> None:
@@ -254,49 +251,3 @@ def _of_beams(past: Array, beams: Array | None) -> Array:
         raise mismatch(f"cache_indirection of shape {list(beams.shape)} does not fit a past of {list(past.shape)}")
     rows = check_range("beam", beams[:, :, :filled], width) + width * np.arange(batch)[:, None, None]
     return past[rows.reshape(len(past), filled), :, np.arange(filled)].swapaxes(1, 2)
-
-
-def token_positions(positions: Array, length: int) -> Array:
-    """A single number is the position of the first token."""
-    return positions.reshape(1, 1) + np.arange(length) if positions.size == 1 else positions
-
-
-@in_float32
-def rotary_embedding(
-    x: Array,
-    positions: Array,
-    cos: Array,
-    sin: Array,
-    *,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Array:
-    check_rank("cos_cache", cos, 2)
-    heads = split_heads("input", x, num_heads or x.shape[-1] // max(2 * cos.shape[1], 1))
-    cos, sin = angles_at(cos, sin, token_positions(positions, heads.shape[2]))
-    pairs = slice(rotary_embedding_dim // 2 or None)
-    y = rotate(heads, cos[..., pairs], sin[..., pairs], interleaved)
-    return merge_heads(y) if x.ndim == 3 else y
-
-
-def _rotary_embedding_shape(site: ShapeSite) -> None:
-    shape, (_, pairs) = site.shape(0, min_rank=3), site.shape(2, 2)
-    site.output_like(0, shape)
-    site.expect(3, *site.shape(2))
-    heads = site.attribute("num_heads") or shape[-1] // (2 * pairs)
-    if len(shape) == 3 and not isinstance(heads, int):
-        return site.mark_incomplete()
-    batch, _, length, size = by_head(site, 0, heads)  # type: ignore[arg-type]
-    turned = site.attribute("rotary_embedding_dim", 0) // 2 or pairs
-    site.assume_nonnegative(pairs - turned, "the caches hold {} of {} angles", pairs, turned)
-    site.assume_nonnegative(size // 2 - turned, "cannot rotate {} pairs of {} elements", turned, size)
-    if len(site.shape(1)) == 2:
-        site.broadcast_to(site.shape(1), (batch, length))
-    else:
-        require_scalars(site, 1)
-
-
-operator("RotaryEmbedding", MICROSOFT, kernels={1: rotary_embedding}, shape=_rotary_embedding_shape)

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from foxfire.dtypes import Array
+from foxfire.operators.attention.heads import check_heads, merge_heads, split_heads
+from foxfire.operators.attention.softmax import shared_product
 from foxfire.operators.elementwise.activations import swish
 from foxfire.operators.kit.arrays import check_choice, full, in_float32, invalid_value, mismatch
 from foxfire.operators.kit.checks import check_positive, check_rank, check_shape
-from foxfire.operators.layers.attention import check_heads, merge_heads, shared_product, split_heads
 from foxfire.operators.record import MICROSOFT, operator
 
 

@@ -1,0 +1,1 @@
+"""Attention in each dialect, and the private operators to which they are rewritten."""
