@@ -39,6 +39,8 @@ class Capture:
         self._complain = Complaint("a capture is incomplete")
 
     def save_model(self, network: Network, function: Function) -> None:
+        if network.lane.in_place:  # Its runs cannot be replayed, and their inputs hold other callers' state.
+            return
         label = re.sub(r"[^A-Za-z0-9_]+", "-", network.name).strip("-")[:64] or "model"
         folder = self._folder / f"{label}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}"
         if self._publish(folder, partial(_write_model, network.name, function)):

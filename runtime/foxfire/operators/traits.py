@@ -75,6 +75,11 @@ class Role(Enum):
     WEIGHT_ZERO = auto()
     RESULT_SCALE = auto()
     RESULT_ZERO = auto()
+    # Attention's cache, with tokens along the last axis but one. The outputs after the first extend these, in order.
+    PAST = auto()
+    # Counting the past: the position of each sequence's last token, and the length of the longest.
+    LAST_POSITION = auto()
+    TOTAL_LENGTH = auto()
 
 
 QUANTIZED_DATA = (Role.DATA, Role.DATA_SCALE, Role.DATA_ZERO)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -33,6 +33,15 @@ class Footprint:
         return self.lasting + self.working
 
 
+class IdleKeeper(Protocol):
+    """Keeps results in case they are wanted again, until something else needs their room."""
+
+    def idle_bytes(self) -> int: ...
+
+    def release_idle(self, nbytes: int) -> None:
+        """Free that much, or all. It is called with the device's lock."""
+
+
 class DeviceManager:
     def __init__(self, spec: DeviceSpec, *, own_pool: bool = False) -> None:
         self.spec = spec
@@ -47,6 +56,7 @@ class DeviceManager:
         self.memory_bytes = spec.memory or self.memory.capacity()
         self._reservations: dict[object, Footprint] = {}
         self._states: dict[object, int] = {}
+        self._keepers: tuple[IdleKeeper, ...] = ()
         self.forget_runs()
 
     def forget_runs(self) -> None:
@@ -78,9 +88,15 @@ class DeviceManager:
         return self.memory_bytes - self._reserved.lasting - self.state_bytes - working
 
     @property
+    def room_for_state(self) -> int:
+        """What all states together could take, beside the models that are loaded."""
+        return self.memory_bytes - self._reserved.total
+
+    @property
     def idle_bytes(self) -> int:
-        """Working memory that is kept for the next run. It counts until something else needs its room."""
-        return 0 if self.backend.arenas is None else self.backend.arenas.idle_bytes()
+        """Working memory and results that are kept for later runs. They count until something needs their room."""
+        kept = sum([each.idle_bytes() for each in self._keepers])
+        return kept + (0 if self.backend.arenas is None else self.backend.arenas.idle_bytes())
 
     @property
     def network_count(self) -> int:
@@ -122,6 +138,15 @@ class DeviceManager:
                 self.state_bytes -= self._states[owner]
                 del self._states[owner]
 
+    def count_idle(self, keeper: IdleKeeper) -> None:
+        """Until `forget_idle`."""
+        with self._lock:
+            self._keepers += (keeper,)
+
+    def forget_idle(self, keeper: IdleKeeper) -> None:
+        with self._lock:
+            self._keepers = tuple(each for each in self._keepers if each is not keeper)
+
     def claim(self, context: "DeviceContext", nbytes: int) -> None:
         """Set the working memory of one run."""
         with self._lock:
@@ -157,9 +182,11 @@ class DeviceManager:
                 os.sched_setaffinity(0, before)
 
     def _make_room(self, used_bytes: int) -> None:
-        arenas = self.backend.arenas
-        if arenas is not None and used_bytes + arenas.idle_bytes() > self.memory_bytes:
-            arenas.release_idle()
+        if self.backend.arenas is not None and used_bytes + self.idle_bytes > self.memory_bytes:
+            self.backend.arenas.release_idle()
+        for keeper in self._keepers:
+            if (excess := used_bytes + self.idle_bytes - self.memory_bytes) > 0:
+                keeper.release_idle(excess)
 
     def _add_up(self) -> None:
         while True:

@@ -18,10 +18,15 @@ RunInputs: TypeAlias = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Batching:
-    """Merge up to `max_batch_size` rows. A request waits up to `max_delay` seconds for others to join it."""
+    """Merge up to `max_batch_size` rows. A request waits up to `max_delay` seconds for others to join it.
+
+    `in_place` is for a model that writes to an input, where its callers keep their state. A cancelled run then ends
+    only when its batch does, so that its caller knows when that memory is free.
+    """
 
     max_batch_size: int = 32
     max_delay: float = 0.0
+    in_place: bool = False
 
     def __post_init__(self) -> None:
         if self.max_batch_size < 1 or not 0 <= self.max_delay <= 3600:

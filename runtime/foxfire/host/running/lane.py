@@ -47,6 +47,7 @@ class Lane:
         self.batcher = batcher
         self.max_queue = max_queue
         self.delay_ns = int(batcher.settings.max_delay * 1e9) if batcher else 0
+        self.in_place = batcher is not None and batcher.settings.in_place
         carried = {state.output for state in states}
         self.itinerary = functools.lru_cache(_CACHED_ITINERARIES)(
             functools.partial(Itinerary, self.partitions, carried)
@@ -71,6 +72,10 @@ class Lane:
 
     def released_error(self) -> FoxfireError:
         return FoxfireError(Status.INVALID_GRAPH, f"model {self.name!r} has been released")
+
+    def full_error(self, limit: str) -> FoxfireError:
+        message = f"the queue of model {self.name!r} is full, try again later; the limit {limit}"
+        return FoxfireError(Status.NO_DEVICE_RESOURCES, message)
 
     def enqueue(self, run: Run) -> None:
         bisect.insort(self.waiting, run, key=_rank)

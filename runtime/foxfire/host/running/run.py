@@ -45,6 +45,7 @@ class Run:
     batch_key: Hashable | None = None  # Runs with equal keys may be merged.
     queued_ns = started_ns = ended_ns = 0
     expires_ns = yields_ns = math.inf
+    continues = False  # A later step of work that has been admitted, which a full queue does not refuse.
     has_yielded = False  # Whether it has waited past `yields_ns`, and so gone behind the others of its priority.
 
     def __init__(

@@ -188,21 +188,24 @@ class Scheduler:
         lane.enqueue(run)
 
     def _hold(self, lane: Lane, run: Run) -> FoxfireError | None:
-        """Leave a run in the queue if there is room. The host's limit never shuts out a model with no backlog."""
-        depth = lane.depth
-        if depth > lane.max_queue:
-            limit = f"max_queue is {lane.max_queue}"
-        elif run.max_peers is not None and sum(each.priority == run.priority for each in lane.waiting) > run.max_peers:
-            limit = f"for its priority is {run.max_peers}"
-        elif depth > 1 and self.queue_depth > self._max_host_queue:
-            limit = f"max_host_queue is {self._max_host_queue}"
-        else:
+        """Leave a run in the queue if there is room."""
+        if run.continues or (limit := self._limit_passed(lane, run)) is None:
             self._set_alarm(lane, run, run.queued_ns)
             return None
-        message = f"the queue of model {lane.name!r} is full, try again later; the limit {limit}"
-        refusal = FoxfireError(Status.NO_DEVICE_RESOURCES, message)
+        refusal = lane.full_error(limit)
         self._cancel(lane, run, refusal)
         return refusal
+
+    def _limit_passed(self, lane: Lane, run: Run) -> str | None:
+        """The host's limit never shuts out a model with no backlog."""
+        depth = lane.depth
+        if depth > lane.max_queue:
+            return f"max_queue is {lane.max_queue}"
+        if run.max_peers is not None and sum(each.priority == run.priority for each in lane.waiting) > run.max_peers:
+            return f"for its priority is {run.max_peers}"
+        if depth > 1 and self.queue_depth > self._max_host_queue:
+            return f"max_host_queue is {self._max_host_queue}"
+        return None
 
     # Starting.
 
@@ -281,7 +284,7 @@ class Scheduler:
             self._complete(task, outcome)
             # Callbacks start their sequences' next steps one by one. Were the first to leave the queue at once, the
             # sequences would take turns in two batches from then on.
-            regroups = lane.states and lane.batcher is not None and job.over
+            regroups = (lane.states or lane.in_place) and lane.batcher is not None and job.over
             if regroups:
                 lane.paused_until_ns = time.monotonic_ns() + _REGROUP_NS
                 if lane.waiting:
@@ -352,11 +355,14 @@ class Scheduler:
                 self._end_turn(lane, run, run.sequence)
             self._end(lane, run, cause)
             self._drop_if_idle(lane)
-        elif any(lane.job_of.get(other) is job for other in job.runs if other is not run):
+            return
+        goes_on = any(lane.job_of.get(other) is job and other.error is None for other in job.runs if other is not run)
+        if goes_on and not lane.in_place:
             self._end(lane, run, cause)
-        elif run.error is None:  # It ends when its job has stopped, and no longer reads its inputs.
+        elif run.error is None:  # It ends when its job has stopped, and no longer uses its inputs.
             run.error, run.expires_ns = cause, math.inf
-            job.stop(cause)
+            if not goes_on:
+                job.stop(cause)
             if job.over:
                 self._close_job(lane, job)
 

@@ -20,6 +20,7 @@ from foxfire.operators.kit.checks import check_broadcasts_to, check_range, check
 from foxfire.operators.kit.shapes import ShapeSite
 from foxfire.operators.microsoft.fused import simplified_layer_normalization
 from foxfire.operators.record import MICROSOFT, PRIVATE, operator
+from foxfire.operators.traits import Role
 
 
 class _Spans(NamedTuple):
@@ -236,7 +237,13 @@ def _group_query_attention_shape(site: ShapeSite) -> None:
     site.mark_incomplete()
 
 
-operator("GroupQueryAttention", MICROSOFT, kernels={1: group_query_attention}, shape=_group_query_attention_shape)
+operator(
+    "GroupQueryAttention",
+    MICROSOFT,
+    kernels={1: group_query_attention},
+    inputs=(*[Role.DATA] * 3, Role.PAST, Role.PAST, Role.LAST_POSITION, Role.TOTAL_LENGTH),
+    shape=_group_query_attention_shape,
+)
 
 
 def append_cache(past: Array | None, new: Array, last_keys: Array, total_length: Array) -> Array:

@@ -24,7 +24,7 @@ from foxfire.operators.kit.shapes import ShapeSite, UnknownError
 from foxfire.operators.microsoft.quantized import dynamic_product
 from foxfire.operators.numeric.linalg import matmul, product_shape
 from foxfire.operators.record import MICROSOFT, operator
-from foxfire.operators.traits import Trait
+from foxfire.operators.traits import Role, Trait
 
 
 def _unpadded(mask: Array, batch: int, keys: int) -> Array:
@@ -168,7 +168,14 @@ def _self_attention_shape(site: ShapeSite) -> None:
         raise UnknownError
 
 
-operator("Attention", MICROSOFT, kernels={1: attention}, shape=_self_attention_shape, batch_axes=_padded_attention_axes)
+operator(
+    "Attention",
+    MICROSOFT,
+    kernels={1: attention},
+    inputs=(*[Role.DATA] * 4, Role.PAST),
+    shape=_self_attention_shape,
+    batch_axes=_padded_attention_axes,
+)
 operator("QAttention", MICROSOFT, kernels={1: quantized_attention}, traits=Trait.ROUNDING, shape=_self_attention_shape)
 
 
@@ -236,6 +243,7 @@ operator(
     "MultiHeadAttention",
     MICROSOFT,
     kernels={1: multi_head_attention},
+    inputs=(*[Role.DATA] * 6, Role.PAST, Role.PAST),
     shape=_multi_head_attention_shape,
     batch_axes=_padded_attention_axes,
 )

@@ -18,6 +18,7 @@ from foxfire.operators.kit.axes import AxesSite, Flow
 from foxfire.operators.kit.checks import check_broadcasts_to, check_range, check_shape
 from foxfire.operators.kit.shapes import ShapeSite, replaced
 from foxfire.operators.record import operator
+from foxfire.operators.traits import Role
 
 
 def _padded(mask: Array, key_count: int, dtype: np.dtype) -> Array:
@@ -98,4 +99,10 @@ def _attention_shape(site: ShapeSite) -> None:
     site.output([batch, heads, length, total])
 
 
-operator("Attention", kernels={23: attention}, shape=_attention_shape, batch_axes=_attention_axes)
+operator(
+    "Attention",
+    kernels={23: attention},
+    inputs=(*[Role.DATA] * 4, Role.PAST, Role.PAST),
+    shape=_attention_shape,
+    batch_axes=_attention_axes,
+)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from foxfire.analysis.free_axes import declared_shape, free_axes
 from foxfire.dtypes import Array, Value, ValueType, describe_tensor, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.limits import check_tensor_size
-from foxfire_server.checking.samples.axes import declared_shape, free_axes
 from foxfire_server.checking.samples.sizes import choose_sizes
 
 

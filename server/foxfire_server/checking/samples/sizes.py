@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from foxfire.analysis.decoders import DecoderLengths, decoder_lengths
+from foxfire.analysis.free_axes import InputAxis, declared_shape, free_axes, input_symbols
 from foxfire.analysis.shapes import analyze
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.symbolic import symbols_of
 from foxfire.operators.kit.facts import Shapes
-from foxfire_server.checking.samples.axes import InputAxis, declared_shape, free_axes, input_symbols
-from foxfire_server.checking.samples.decoders import Decoder, find_decoder
 
 _FREE_LENGTH = 16
 _FREE_IMAGE_SIDE = 224
@@ -40,7 +40,7 @@ def choose_sizes(function: Function, shapes: Mapping[str, Sequence[int]], dims: 
     # The analysis takes time, and has nothing to add for the rows and lengths of plain token inputs.
     if any(axis.position > 0 and len(declared[axis.input]) > 2 for axis in names):
         analysis = analyze(function)
-        decoder = find_decoder(function, analysis)
+        decoder = decoder_lengths(function, analysis)
         caches = decoder.caches if decoder else set()
         sizes = _demanded(analysis, function, caches) | sizes
     if decoder:
@@ -82,7 +82,7 @@ def _demanded(analysis: Shapes, function: Function, caches: set[str]) -> dict[In
     return sizes
 
 
-def _step(decoder: Decoder, sizes: Mapping[InputAxis, int]) -> tuple[int, int]:
+def _step(decoder: DecoderLengths, sizes: Mapping[InputAxis, int]) -> tuple[int, int]:
     """The past and new lengths. By default it is the first step, which every exporter's own runner makes this way."""
 
     def known(axes: Iterable[InputAxis]) -> int | None:

@@ -8,24 +8,19 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from foxfire.graph.function import Function, all_graphs
+from foxfire.analysis.free_axes import InputAxis, declared_shape, free_axes, input_symbols
+from foxfire.graph.function import Function, all_graphs, subgraphs
 from foxfire.graph.symbolic import Dim, Expr, symbols_of
 from foxfire.operators.kit.facts import Shapes
-from foxfire_server.checking.samples.axes import InputAxis, declared_shape, free_axes, input_symbols
+from foxfire.operators.record import inputs_with, operator_of
+from foxfire.operators.traits import Role, Trait
 
-# The inputs that are caches, each with the output that extends it. The last axis but one counts tokens.
-_CACHE_SLOTS = {
-    ("", "Attention"): {4: 1, 5: 2},
-    ("com.microsoft", "Attention"): {4: 1},
-    ("com.microsoft", "MultiHeadAttention"): {6: 1, 7: 2},
-    ("com.microsoft", "GroupQueryAttention"): {3: 1, 4: 2},
-}
-# The inputs that state the total length, each with what is added to it.
-_LENGTH_SLOTS = {("com.microsoft", "GroupQueryAttention"): {5: -1, 6: 0}}
+# What is added to the total length, for each kind of input that states it.
+_LENGTH_OFFSETS = {Role.LAST_POSITION: -1, Role.TOTAL_LENGTH: 0}
 
 
 @dataclass
-class Decoder:
+class DecoderLengths:
     """The free axes of the inputs, by what they count. `fixed_new` is for a model that takes only so many tokens."""
 
     past: list[InputAxis] = field(default_factory=list)
@@ -41,9 +36,9 @@ class Decoder:
         return {axis.input for axis in self.past}
 
 
-def find_decoder(function: Function, shapes: Shapes) -> Decoder | None:
+def decoder_lengths(function: Function, shapes: Shapes) -> DecoderLengths | None:
     """The graph decides. Declared names fill in where the analysis has lost sight of a length."""
-    decoder, axes, names = Decoder(), input_symbols(shapes, function), free_axes(function)
+    decoder, axes, names = DecoderLengths(), input_symbols(shapes, function), free_axes(function)
     declared = {spec.name: declared_shape(spec) or () for spec in function.inputs}
     nodes = [node for graph in all_graphs(function.graph) for node in graph]
     added: list[Dim | None] = []
@@ -75,7 +70,7 @@ def find_decoder(function: Function, shapes: Shapes) -> Decoder | None:
     returned = {dim for spec in function.outputs for dim in spec.shape or () if isinstance(dim, str)}
     decoder.total = [axis for axis in masks if "encoder" not in axis.input]
     decoder.total += [axis for axis in lengths if names[axis] in returned and axis not in decoder.new]
-    _find_settings(decoder, nodes)
+    decoder.length_inputs, decoder.switches = decoder_settings(function)
     return decoder
 
 
@@ -101,7 +96,9 @@ def _joined(node: ir.Node, shapes: Shapes) -> Iterator[tuple[Dim | None, Dim | N
 
 
 def _caches(node: ir.Node) -> Iterator[tuple[ir.Value | None, ir.Value | None]]:
-    for slot, output in _CACHE_SLOTS.get((node.domain, node.op_type), {}).items():
+    """Those of an attention operator, each with the output that extends it."""
+    slots = [slot for slot, role in enumerate(operator_of(node).inputs) if role is Role.PAST]
+    for output, slot in enumerate(slots, 1):
         if slot < len(node.inputs):
             yield node.inputs[slot], node.outputs[output] if output < len(node.outputs) else None
 
@@ -120,10 +117,55 @@ def _head_sizes(node: ir.Node, shapes: Shapes) -> Iterator[tuple[Dim | None, int
                 yield _dim(shapes, cache, index), size
 
 
-def _find_settings(decoder: Decoder, nodes: list[ir.Node]) -> None:
-    for node in nodes:
+def decoder_settings(function: Function) -> tuple[dict[str, int], list[str]]:
+    """The inputs that state the total length, each with what is added to it, and those that choose a branch."""
+    lengths: dict[str, int] = {}
+    switches: list[str] = []
+    for node in (node for graph in all_graphs(function.graph) for node in graph):
         given = {slot: str(value.name) for slot, value in enumerate(node.inputs) if value and value.is_graph_input()}
-        offsets = _LENGTH_SLOTS.get((node.domain, node.op_type), {})
-        decoder.length_inputs |= {given[slot]: offset for slot, offset in offsets.items() if slot in given}
+        roles = {name: operator_of(node).role(slot) for slot, name in given.items()}
+        lengths |= {name: _LENGTH_OFFSETS[role] for name, role in roles.items() if role in _LENGTH_OFFSETS}
         if (node.domain, node.op_type) == ("", "If") and 0 in given:
-            decoder.switches.append(given[0])
+            switches.append(given[0])
+    return lengths, switches
+
+
+def state_pairs(function: Function) -> dict[str, str]:
+    """The inputs that take what an earlier run gave, each with the output that gives it.
+
+    Such an output is its input, moved about and joined with new values. Where a state is computed anew instead, as a
+    recurrent layer's is, only the exporters' names can tell.
+    """
+    pairs: dict[str, str] = {}
+    inputs = {value for value in function.graph.inputs if len(value.shape or ()) > 1}
+    for output in function.graph.outputs:
+        sources = [value for value in _copied_from(output) if value in inputs and value.dtype == output.dtype]
+        if len(sources) == 1:
+            pairs.setdefault(str(sources[0].name), str(output.name))
+    stems = {_stem(spec.name, "present"): spec.name for spec in function.outputs if spec.name not in pairs.values()}
+    for spec in function.inputs:
+        if (stem := _stem(spec.name, "past")) is not None and stem in stems:
+            pairs.setdefault(spec.name, stems[stem])
+    return pairs
+
+
+def _stem(name: str, tense: str) -> str | None:
+    """`past_key_values.0.key` and `present.0.key` have the same one."""
+    return name.replace("_key_values", "").replace(tense, "", 1) if tense in name else None
+
+
+def _copied_from(result: ir.Value) -> set[ir.Value]:
+    """The values whose elements reach `result` unchanged."""
+    found, todo = set[ir.Value](), list[ir.Value | None]([result])
+    while todo:
+        if (value := todo.pop()) is None or value in found:
+            continue
+        found.add(value)
+        if (node := value.producer()) is None:
+            continue
+        todo += [cache for cache, extended in _caches(node) if extended is value]
+        if (node.domain, node.op_type) == ("", "If"):
+            todo += [branch.outputs[node.outputs.index(value)] for branch in subgraphs(node).values()]
+        elif operator_of(node).has(Trait.MOVEMENT, Trait.RESHAPE, Trait.CONVERSION):
+            todo += [node.inputs[index] for index in inputs_with(node, Role.DATA)]
+    return found
