@@ -46,6 +46,7 @@ class Report:
     memory_bytes: int = 0
     batchable: bool = False
     batching_reason: str = ""
+    unpadded_outputs: tuple[str, ...] = ()  # A run that asks only for these computes no masked positions.
 
     @property
     def ok(self) -> bool:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from foxfire.analysis.element_types import element_type
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function
-from foxfire.graph.symbolic import Dim, Expr, symbol, symbols_of
+from foxfire.graph.symbolic import Dim, symbol, symbols_of
 from foxfire.operators.kit.facts import INTEGER_RANGES, Guard, Info, Shape, Shapes
 from foxfire.operators.kit.shapes import OVERFLOW, Equalities, ShapeSite, UnknownError, replaced
 from foxfire.operators.record import operator_of
@@ -28,12 +28,10 @@ _MAX_REPEATED_DEPTH = 2
 Partial = Sequence[Dim | None] | None
 
 
-def analyze(
-    function: Function, rows: Expr | None = None, *, wary: bool = False, trusted: Collection[ir.Node] = ()
-) -> Shapes:
+def analyze(function: Function, *leading: Dim, wary: bool = False, trusted: Collection[ir.Node] = ()) -> Shapes:
     """Each dynamic dimension of an input has its own symbol; no other declared shape is trusted.
 
-    Given `rows`, the answer is only for runs in which that is the first dimension of every required input.
+    Given `leading` dimensions, the answer is only for runs in which every required input starts with those.
     A `wary` analysis is for rewrites, after which nothing checks a guard: it makes only mild assumptions, and gives
     a new symbol to each dimension that would rest on another. Of the `trusted` Reshapes it also believes the -1.
     """
@@ -42,7 +40,7 @@ def analyze(
         declared = spec.declared
         if declared.kind == "tensor":
             fixed = [dim if isinstance(dim, int) and dim >= 0 else None for dim in declared.shape or ()]
-            dims = (rows, *fixed[1:]) if rows is not None and fixed and spec.required else fixed
+            dims = [*leading[: len(fixed)], *fixed[len(leading) :]] if spec.required else fixed
             dtype = ir.DataType(declared.code) if declared.code else None
             analysis.define(value, dtype, None if declared.shape is None else dims)
         else:

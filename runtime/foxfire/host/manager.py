@@ -14,7 +14,7 @@ from foxfire.host.devices.spec import parse_devices
 from foxfire.host.network import Network
 from foxfire.host.placing.placement import Placement, place
 from foxfire.host.placing.plan import PlanSource, parse_plan
-from foxfire.host.running.batching import Batcher, Batching, StackedRows, SteppedSequences
+from foxfire.host.running.batching import Batcher, Batching, PackedTokens, StackedRows, SteppedSequences
 from foxfire.host.running.itinerary import CompiledPartition
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
@@ -207,6 +207,8 @@ def _batcher(batching: Batching | Batcher | None, carrying: Carrying, report: Re
     inputs, defaults = carrying.function.inputs, carrying.function.defaults
     if carrying.states:
         return SteppedSequences(batching, inputs, defaults, [state.input for state in carrying.states])
+    if report.unpadded_outputs:
+        return PackedTokens(batching, inputs, defaults, report.unpadded_outputs)
     return StackedRows(batching, inputs, defaults)
 
 

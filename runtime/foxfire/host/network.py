@@ -9,6 +9,7 @@ import numpy as np
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
+from foxfire.host.running.batching import PackedTokens
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
 from foxfire.host.running.run import Run, check_seconds
@@ -58,6 +59,7 @@ class Network:
         max_peers: int | None = None,
         trace: Trace | None = None,
         sequence: RunSequence | None = None,
+        ragged: bool = False,
     ) -> Run:
         """Bind a request, for `start` or `execute`.
 
@@ -65,6 +67,9 @@ class Network:
         `queue_timeout` from when it is queued to when it starts computing. Once queued for `yield_after` seconds,
         it goes behind the runs of its priority that have not yielded. It is refused if `max_peers` runs of its
         priority are waiting already. A model that carries state needs a `sequence`.
+
+        With `ragged` the caller says that more masked positions on the right would not change the answers. The run
+        may then be merged with longer ones, if it asks only for the report's `unpadded_outputs`.
         """
         start_ns = time.monotonic_ns()
         if trace is None and self._host.tracer is not None:
@@ -89,8 +94,11 @@ class Network:
         run = Run(
             self, bound, requested, start_ns, priority, timeout, queue_timeout, yield_after, max_peers, trace, sequence
         )
-        if self.lane.batcher is not None and sequence is None:
-            run.rows, run.batch_key = self.lane.batcher.classify(bound)
+        batcher = self.lane.batcher
+        if ragged and isinstance(batcher, PackedTokens) and batcher.outputs.issuperset(requested):
+            run.rows, run.batch_key = batcher.classify_ragged(bound)
+        elif batcher is not None and sequence is None:
+            run.rows, run.batch_key = batcher.classify(bound)
         return run
 
     def start(self, run: Run) -> Run:

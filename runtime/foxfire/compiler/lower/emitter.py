@@ -1,9 +1,9 @@
 """What lowerings ask of a backend: steps that compute a formula or a reduction."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from foxfire.compiler.ir.buffers import Buffer, typical
 from foxfire.compiler.ir.constants import constant_view, is_constant, reader
@@ -12,6 +12,8 @@ from foxfire.compiler.ir.steps import Item, Label, Step
 from foxfire.compiler.ir.terms import Term, load
 from foxfire.compiler.ir.views import Shape, View
 from foxfire.graph.symbolic import product
+
+_Made = TypeVar("_Made")
 
 
 def with_innermost(order: Sequence[int], axis: int) -> list[int]:
@@ -41,6 +43,7 @@ class Emitter(ABC):
         self.owner: int | None = None
         self.label = Label(())
         self._conversions: dict[tuple[View, str, tuple[int, ...]], View] = {}
+        self._made: dict[Hashable, Any] = {}
 
     @abstractmethod
     def store(self, term: Term, out: View) -> View:
@@ -73,6 +76,12 @@ class Emitter(ABC):
         owner, self.owner = self.owner, None
         yield
         self.owner = owner
+
+    def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """What `make` gave when the key was first met. Weights that several nodes read are thus prepared once."""
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(_Made, self._made[key])
 
     def compute(self, term: Term, shape: Shape, order: Sequence[int] | None = None) -> View:
         return self.store(term, View.fresh(term.dtype, shape, main_order(term, shape) if order is None else order))

@@ -83,6 +83,37 @@ class StackedRows:
         return list(itertools.pairwise(itertools.accumulate(rows, initial=0)))
 
 
+class PackedTokens(StackedRows):
+    """Also joins texts of different lengths, for a model that skips masked positions on the way to `outputs`.
+
+    It fills the shorter ones up with zeros. The mask is then 0 there, so the model packs the tokens end to end.
+    """
+
+    def __init__(
+        self, settings: Batching, inputs: Sequence[ValueSpec], defaults: Mapping[str, Value], outputs: Sequence[str]
+    ) -> None:
+        super().__init__(settings, inputs, defaults)
+        self.outputs = frozenset(outputs)
+
+    def classify_ragged(self, feed: RunInputs) -> tuple[int, Hashable | None]:
+        """As `classify`, for a run whose answers more padding on the right would not change."""
+        rows, key = self.classify(feed)
+        shapes = [feed[name].shape for name in self._stacked]
+        if key is None or not shapes[0][1] or any(shape[1] != shapes[0][1] for shape in shapes):
+            return rows, key
+        return rows, ("any length", *(shape[2:] for shape in shapes))
+
+    def join(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
+        parts = [feed[name] for feed in feeds]
+        if name in self._defaults or all(part.shape[1] == parts[0].shape[1] for part in parts):
+            return super().join(name, feeds, context)
+        spans, longest = self._spans(feeds), max(part.shape[1] for part in parts)
+        joined = np.zeros((spans[-1][1], longest, *parts[0].shape[2:]), parts[0].dtype)
+        for part, (start, stop) in zip(parts, spans, strict=True):
+            joined[start:stop, : part.shape[1]] = part
+        return joined
+
+
 class SteppedSequences(StackedRows):
     """Takes a step of several sequences whose states have one shape. It stacks the states where they are."""
 

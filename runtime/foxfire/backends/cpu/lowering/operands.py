@@ -200,10 +200,17 @@ class Operands:
         if not emitter.target.has_vnni and np.abs(pairs).sum(2, np.int16).max() > _MAX_PAIR:
             return None
         sums = pairs.sum((1, 2), np.int32)
-        self._column_sums = constant_view("int32", (sums.size,), lambda: sums)
-        return Matrices(constant_view("int8", codes.shape, centred), "int8x4")
+        self._column_sums = emitter.once(
+            ("column sums", codes, zeros), lambda: constant_view("int32", (sums.size,), lambda: sums)
+        )
+        return Matrices(
+            emitter.once(("centred", codes, zeros), lambda: constant_view("int8", codes.shape, centred)), "int8x4"
+        )
 
     def _codes(self, value: ir.Value | None, dtype: str) -> View:
+        return self.site.emitter.once(("codes", value, dtype), lambda: self._unsigned_codes(value, dtype))
+
+    def _unsigned_codes(self, value: ir.Value | None, dtype: str) -> View:
         """4-bit codes are held unsigned."""
         shift = 8 if dtype == "int4" else 0
         if value is None:

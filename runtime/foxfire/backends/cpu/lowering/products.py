@@ -72,7 +72,7 @@ def strided_factor(emitter: CpuEmitter, scratch: Scratch, view: View, batch: Sha
 
 
 def packed_factor(emitter: CpuEmitter, scratch: Scratch, right: Matrices, batch_rank: int, depth: Dim) -> Factor:
-    panels = pack(right, emitter.target.panel_width, (1,) * batch_rank)
+    panels = emitter.once((pack, right, batch_rank), lambda: pack(right, emitter.target.panel_width, (1,) * batch_rank))
     return _factor(emitter, scratch, panels, depth, right.codes.shape[-1], right.packing)
 
 
