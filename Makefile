@@ -64,6 +64,7 @@ bench: models ## Speed beside ONNX Runtime and OpenVINO
 
 bench-costs: models ## Decoding, loading, memory, overheads, lookups and the interpreter
 	$(FULL)/python -m benchmarks.decoding
+	$(FULL)/python -m benchmarks.products
 	$(FULL)/python -m benchmarks.costs
 	$(FULL)/python -m benchmarks.overhead
 	$(FULL)/python -m benchmarks.embeddings

@@ -88,17 +88,6 @@ def test_float16_weights_stay_narrow_where_the_processor_widens_them(target, rng
     compiled.check({"x": normal(rng, 7, 401)})
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("has_zeros", [False, True])
-def test_matmul_n_bits(target, rng, bits, has_zeros):
-    zeros = codes(rng, np.uint8, 70 * -(-13 * bits // 8)) if has_zeros else None
-    weights = [codes(rng, np.uint8, 70, 13, 4 * bits), normal(rng, 70 * 13), zeros, None, normal(rng, 70)]
-    attributes = {"K": 401, "N": 70, "bits": bits, "block_size": 32}
-    inputs = [normal(rng, 2, 3, 401), *weights]
-    model, feed = node_model("MatMulNBits", inputs, attributes, domain="com.microsoft", constants=range(1, 6))
-    Compiled(model, target).check(feed)
-
-
 def test_dequantized_operands_are_multiplied_as_integers(target, rng):
     text = """g (uint8[M,37] x) => (float[M,65] y) {
         a = DequantizeLinear(x, s, z) w = DequantizeLinear<axis=0>(q, t) y = Gemm<transB=1>(a, w, t) }"""

@@ -16,7 +16,7 @@ from foxfire.compiler.lower.destinations import Destinations
 from foxfire.compiler.lower.emitter import Emitter, main_order, with_innermost
 from foxfire.compiler.lower.emulation import label_of, refusal
 from foxfire.compiler.lower.fusion import Group, Reader, fuse
-from foxfire.compiler.lower.rules import elementwise, lookups, movement, quantization, reductions, resize  # noqa: F401
+from foxfire.compiler.lower.rules import block_lookups, elementwise, lookups, movement, quantization, reductions, resize  # noqa: F401
 from foxfire.compiler.lower.site import Anchor, DeclinedError, Fusible, LoweringSite, Recipe, Standalone, require
 from foxfire.compiler.lower.table import Lowerings
 from foxfire.compiler.lower.values import Values

@@ -67,7 +67,7 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Array:
-    """`accuracy_level` only permits less precision, so the product is always in A's."""
+    """`accuracy_level` only permits less precision, so this product is always in A's."""
     check_choice("bits", bits, (2, 4, 8))
     check_choice("weight_prepacked", weight_prepacked, [0])
     check_type("B", b, "uint8")
@@ -220,10 +220,13 @@ def gather_block_quantized(
 def _gather_block_quantized_shape(site: ShapeSite) -> None:
     shape, dtype = site.shape(0, min_rank=1), site.info(0).dtype
     (axis,) = site.axes([site.attribute("gather_axis", 0)], len(shape))
-    if dtype == ir.DataType.UINT8:
-        shape = (*shape[:-1], shape[-1] * (8 // site.attribute("bits", 4)))
+    site.axes([site.attribute("quantize_axis", 1)], len(shape))
+    bits, is_packed = site.attribute("bits", 4), dtype == ir.DataType.UINT8
+    if bits not in (2, 4, 8) or site.attribute("block_size", 128) < 1 or (is_packed and axis == len(shape) - 1):
+        raise UnknownError
+    if is_packed:
+        shape = (*shape[:-1], shape[-1] * (8 // bits))
     site.output(replaced(shape, axis, *site.shape(1)) if dtype else None, dtype=site.info(2).dtype)
-    site.mark_incomplete()
 
 
 operator(

@@ -24,10 +24,13 @@ class MatrixRows(NamedTuple):
     def table_bytes(self, count: Any) -> Any:
         return count * 8
 
+    def locate(self, k: Builder, matrix: Val, row: Val) -> Val:
+        return matrix + k.offset(k.unravel(row, self.row_dims), self.row_strides)
+
     def fill(self, k: Builder, table: Val, batch: Sequence[Val], first: Val, count: Val) -> None:
         matrix = self.address + k.offset(batch, self.strides)
         with k.loop(0, count) as row:
-            k.store(table + row * 8, matrix + k.offset(k.unravel(first + row, self.row_dims), self.row_strides))
+            k.store(table + row * 8, self.locate(k, matrix, first + row))
 
 
 class WindowAxis(NamedTuple):

@@ -16,7 +16,7 @@ from foxfire.graph.symbolic import Dim
 TILE_ROWS = 6
 WORD = 4
 _UNROLL = 4
-_LINE = 64
+LINE = 64
 
 
 class TileArguments(NamedTuple):
@@ -38,7 +38,7 @@ class TileArguments(NamedTuple):
     ahead_bytes: Any
 
 
-def _pair_sums(k: Builder, left: Val, right: Val) -> Val:
+def pair_sums(k: Builder, left: Val, right: Val) -> Val:
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[k.lanes]
     if k.target.is_x86 and (k.lanes != 8 or k.target.has("avx2")):
         return k.call(f"llvm.x86.{name}", left, right, lanes=k.lanes)
@@ -47,33 +47,37 @@ def _pair_sums(k: Builder, left: Val, right: Val) -> Val:
 
 
 def _add_pairs(k: Builder, left: Val, right: Val, total: Val) -> Val:
-    return total + _pair_sums(k, left.bits_as("i16"), right.bits_as("i16"))
+    return total + pair_sums(k, left.bits_as("i16"), right.bits_as("i16"))
+
+
+def byte_pair_sums(k: Builder, unsigned: Val, signed: Val) -> Val:
+    """Of words that hold bytes: each two products, summed to an int16, which saturates. It needs AVX2."""
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[k.lanes]
+    return k.call(f"llvm.x86.{name}", unsigned.bits_as("i8"), signed.bits_as("i8"), returns="i16", lanes=2 * k.lanes)
 
 
 def _add_quads(k: Builder, left: Val, right: Val, total: Val) -> Val:
     """Unsigned bytes times signed ones. Without VNNI each two products must sum to an int16."""
-    left, right = left.bits_as("i8"), right.bits_as("i8")
     if k.target.has_vnni:
+        left, right = left.bits_as("i8"), right.bits_as("i8")
         return k.call(f"llvm.x86.avx512.vpdpbusd.{32 * k.lanes}", total, left, right, lanes=k.lanes)
-    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[k.lanes]
-    pairs = k.call(f"llvm.x86.{name}", left, right, returns="i16", lanes=2 * k.lanes)
-    return total + _pair_sums(k, pairs, k.constant(1, "i16", 2 * k.lanes))
+    return total + pair_sums(k, byte_pair_sums(k, left, right), k.constant(1, "i16", 2 * k.lanes))
 
 
 # By the number of elements in a word.
-_MULTIPLY_ADDS = {1: Builder.fma, 2: _add_pairs, 4: _add_quads}
+MULTIPLY_ADDS = {1: Builder.fma, 2: _add_pairs, 4: _add_quads}
 
 
 def _fetch_ahead(k: Builder, ahead: Variable, pace: Val) -> None:
     """Few tiles must each fetch much. Many fetch little, and the instructions would only be in their way."""
-    start, most = ahead.get(), k.target.panel_width * WORD * _UNROLL // _LINE
+    start, most = ahead.get(), k.target.panel_width * WORD * _UNROLL // LINE
     k.prefetch(start)
-    with k.when(pace > _LINE):
+    with k.when(pace > LINE):
         for line in range(1, min(most, 4)):
-            k.prefetch(start + line * _LINE)
-        with k.when(pace > 4 * _LINE):
+            k.prefetch(start + line * LINE)
+        with k.when(pace > 4 * LINE):
             for line in range(4, most):
-                k.prefetch(start + line * _LINE)
+                k.prefetch(start + line * LINE)
     ahead.set(start + pace)
 
 
@@ -93,7 +97,7 @@ def _tile(
         for row, totals in zip(rows, sums, strict=True):
             word = k.load(row + position * WORD, element).splat(k.lanes)
             for weight, total in zip(weights, totals, strict=True):
-                total.set(_MULTIPLY_ADDS[packing](k, word, weight, total.get()))
+                total.set(MULTIPLY_ADDS[packing](k, word, weight, total.get()))
 
     whole = given.depth - given.depth % _UNROLL
     with k.loop(0, given.taps) as tap:

@@ -73,6 +73,13 @@ def _is_stored(*values: ir.Value | None) -> bool:
     return all(value is None or (value.const_value is not None and value.const_value.size) for value in values)
 
 
+def behind_cast(site: CpuSite, index: int) -> ir.Value | None:
+    """The stored float16 weights that an input is widened from."""
+    cast = _producer(site, index, "Cast")
+    narrow = cast.inputs[0] if cast and site.dtype(index) in SINGLE else None
+    return narrow if narrow and _is_stored(narrow) and site.values.dtype(narrow) == "float16" else None
+
+
 @dataclass
 class Operands:
     """`column_axis` is the weights' axis of outputs, and `trailing` counts the output's axes after the columns'."""
@@ -113,10 +120,9 @@ class Operands:
         site, values = self.site, self.site.values
         if self.right:
             return
-        if (cast := _producer(site, 1, "Cast")) and (narrow := cast.inputs[0]):
-            if _is_stored(narrow) and values.dtype(narrow) == "float16":
-                self.right = Quantized(narrow, None, None)
-                site.read_instead(1, narrow)
+        if narrow := behind_cast(site, 1):
+            self.right = Quantized(narrow, None, None)
+            site.read_instead(1, narrow)
             return
         right = _behind_dequantize(site, 1)
         if not right or not _is_stored(*right[:3]) or values.dtype(right.codes) not in (*BYTES, "int4", "uint4"):

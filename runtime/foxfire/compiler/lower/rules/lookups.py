@@ -16,7 +16,7 @@ from foxfire.dtypes import Array
 from foxfire.graph.symbolic import is_nonnegative
 from foxfire.operators.kit.parameters import axes_of, pad_amounts
 
-_INDICES = ("int32", "int64")
+INDICES = ("int32", "int64")
 
 
 def look_up(data: View, indices: Mapping[int, Term], inserted: int | None = None) -> Term:
@@ -33,7 +33,7 @@ def look_up(data: View, indices: Mapping[int, Term], inserted: int | None = None
 
 @lowers("Gather")
 def gather(site: LoweringSite) -> Recipe:
-    site.require_types(_INDICES, 1)
+    site.require_types(INDICES, 1)
     (axis,), rank = axes_of(site.node, site.shapes), len(site.shape())
     size, known = site.shape()[axis], site.shapes[site.input(1)].contents
     if known and site.shape(1) == ():
@@ -62,7 +62,7 @@ def gather_elements(site: LoweringSite) -> Fusible:
             data = data.slice(other, 0, site.out_shape[other])
         return look_up(data, {axis: site.term(1)})
 
-    site.require_types(_INDICES, 1)
+    site.require_types(INDICES, 1)
     return Fusible(build, inlines=(1,))
 
 
@@ -77,7 +77,7 @@ def gather_nd(site: LoweringSite) -> Fusible:
         terms = (load(column.pad_rank(after=data.rank - batch - depth)) for column in columns)
         return look_up(data, dict(enumerate(terms, batch)), rank - batch)
 
-    site.require_types(_INDICES, 1)
+    site.require_types(INDICES, 1)
     require(depth, "at least one index")
     return Fusible(build, inlines=())
 
