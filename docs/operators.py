@@ -47,6 +47,8 @@ these {count}, which load and run, and give other values:
 | Div, Mod | An integer divisor of zero is an error. The lowest integer divided by -1 wraps |
 | Gather, Scatter and their kin | An index out of range is an error. Only GatherBlockQuantized gives zeros for one |
 | Loop | An endless loop ends at the run's deadline, or when its scan outputs reach a [memory limit](limits.md) |
+| MatMulNBits | With `accuracy_level=4`, `cpu` [rounds the input to 8 bits](cpu-backend.md#numerics), \
+as ONNX Runtime does. Other levels, and the interpreter, use float32 |
 | Max, Min, ReduceMax, ReduceMin, Relu, Clip | NaN propagates |
 | QMoE | Routing weights are normalised only under `normalize_routing_weights`; \
 ONNX Runtime's CPU kernel always does |

@@ -11,14 +11,9 @@ import scipy.special
 
 import foxfire
 from foxfire import Status
-from foxfire.backends.cpu import CpuBackend
 from foxfire.backends.cpu.machine import cache, jit, walk
-from foxfire.backends.cpu.machine.calls import Routine
-from foxfire.backends.cpu.machine.target import Target
-from foxfire.compiler.ir.steps import Step
 from foxfire.context import RunContext
-from foxfire.graph.loader import load
-from tests.support.cpu import Compiled, codes, normal
+from tests.support.cpu import OTHER_TARGETS, Compiled, assert_compiles, codes, normal
 from tests.support.graphs import node_model, parse_model, refused
 
 
@@ -57,21 +52,10 @@ def test_vector_maths_is_within_its_stated_error(target, op_type):
     np.testing.assert_allclose(got, function(x.astype(np.float64)), rtol=5e-7)
 
 
-OTHER_TARGETS = [
-    Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
-    Target("arm64-apple-darwin", "apple-m1", "+neon"),
-    Target("x86_64-unknown-linux-gnu", "sandybridge", "+avx"),
-    Target("x86_64-unknown-linux-gnu", "icelake-server", "+avx,+avx2,+f16c,+avx512f,+avx512bw,+avx512vnni"),
-]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("other", OTHER_TARGETS, ids=lambda each: each.cpu)
 def test_kernels_compile_for_other_processors(other):
-    kernels = [item.call.kernel for item in CpuBackend(other, 2).lower(load(network())).items if isinstance(item, Step)]
-    routines = {each for kernel in kernels for each in kernel.arguments if isinstance(each, Routine)}
-    for function in (*kernels, *routines, *walk.ROUTINES.values()):
-        assert b"symbol" in jit.compile_object(function.source(other, "symbol"), other)
+    assert_compiles(network(), other, *walk.ROUTINES.values())
 
 
 def test_new_shapes_call_no_compiler(monkeypatch):

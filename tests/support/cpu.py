@@ -10,8 +10,10 @@ import numpy as np
 from foxfire import Support
 from foxfire.backends import create_backend
 from foxfire.backends.cpu import CpuBackend
-from foxfire.backends.cpu.machine import memory
+from foxfire.backends.cpu.machine import jit, memory
+from foxfire.backends.cpu.machine.calls import Routine
 from foxfire.backends.cpu.machine.target import Target, host_target
+from foxfire.compiler.ir.steps import Step
 from foxfire.compiler.run import arena, resources, stretch
 from foxfire.context import RunContext
 from foxfire.graph.loader import load
@@ -26,6 +28,13 @@ TARGETS = {f"{_HOST.lanes} lanes": _HOST} | {
     for lanes, rest in _NARROWER.items()
     if _HOST.is_x86 and lanes < _HOST.lanes
 }
+# Processors for which kernels are only compiled.
+OTHER_TARGETS = [
+    Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+    Target("arm64-apple-darwin", "apple-m1", "+neon"),
+    Target("x86_64-unknown-linux-gnu", "sandybridge", "+avx"),
+    Target("x86_64-unknown-linux-gnu", "icelake-server", "+avx,+avx2,+f16c,+avx512f,+avx512bw,+avx512vnni"),
+]
 
 _LIBC = ctypes.CDLL(None)
 _SIDES = itertools.cycle((True, True, False))
@@ -87,6 +96,13 @@ class Compiled:
             share = max(tolerance, 2 * np.finfo(expected.dtype).eps)
             largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
             np.testing.assert_allclose(got, expected, rtol=0, atol=share * largest + 1e-37, strict=True)
+
+
+def assert_compiles(model, other, *also):
+    kernels = [item.call.kernel for item in CpuBackend(other, 2).lower(load(model)).items if isinstance(item, Step)]
+    routines = {each for kernel in kernels for each in kernel.arguments if isinstance(each, Routine)}
+    for function in (*kernels, *routines, *also):
+        assert b"symbol" in jit.compile_object(function.source(other, "symbol"), other)
 
 
 def normal(rng, *shape, dtype=np.float32):

@@ -12,6 +12,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs, needed_nodes, place, publish
 from foxfire.host.manager import HostManager
+from foxfire.operators.microsoft.blocks import asks_for_8_bit_input
 from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
 from foxfire_server.checking.comparison import TOLERANCE, relative_error
@@ -87,6 +88,7 @@ def default_tolerance(function: Function) -> float:
     for graph in all_graphs(function.graph):
         rounds = any(
             operator_of(node).has(Trait.ROUNDING)
+            or asks_for_8_bit_input(node)
             or (node.op_type == "Cast" and node.attributes.get_int("to") in _COARSE_TYPES)
             for node in graph
         )

@@ -95,6 +95,11 @@ def matmul_n_bits(
     return y if bias is None else y + bias
 
 
+def asks_for_8_bit_input(node: ir.Node) -> bool:
+    """Whether it is a MatMulNBits that lets a backend round its input to 8 bits."""
+    return (node.domain, node.op_type) == (MICROSOFT, "MatMulNBits") and node.attributes.get_int("accuracy_level") == 4
+
+
 def _expect_size(site: ShapeSite, index: int, size: Dim) -> None:
     if site.has(index):
         site.equal(product(site.shape(index)), size, f"the elements of input {index} and those that it needs")

@@ -13,6 +13,7 @@ fourth or eighth of them, so it is the rows' numbers that are reordered to match
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK
@@ -35,6 +36,9 @@ _INTEGER_TILE_ROWS = 4
 _FEW_FLOAT_ROWS = 2
 # With a code in its low bits, this float is 2 ** 23 plus the code.
 _FLOAT_OF_CODE = 0x4B000000
+
+# From a word and a shift, a vector of weights for each part of the panel.
+_Weights = Callable[[Val, int], list[Val]]
 
 
 class RowFormat(NamedTuple):
@@ -162,8 +166,8 @@ class _Group:
         words = (self._vector(self.codes, "i32", word * len(self.vectors) + v) for v in self.vectors)
         return [each >> bits * shift & mask for each in words]
 
-    def centred(self) -> Callable[[Val, int], list[Val]]:
-        """Gives the codes less their zero points, as floats, for a word and a shift."""
+    def centred(self) -> _Weights:
+        """The codes less their zero points, as floats."""
         is_whole = self.weights.zero != "float"
         zeros = [zero + 2**23 if is_whole else zero for zero in self._zeros()]
 
@@ -172,7 +176,7 @@ class _Group:
 
         return lambda word, shift: [as_float(c) - zero for c, zero in zip(self._codes(word, shift), zeros, strict=True)]
 
-    def widen(self, work: Val) -> Callable[[Val, int], list[Val]]:
+    def widen(self, work: Val) -> _Weights:
         """Like `centred`, from a copy that is made now."""
         k, shifts, centred = self.k, self.form.shifts, self.centred()
 
@@ -186,7 +190,7 @@ class _Group:
         return lambda word, shift: [self._vector(work, "float", position(word, shift, v)) for v in self.vectors]
 
     def _sums(
-        self, entries: list[Val], starts: list[Val], weights: Callable[[Val, int], list[Val]], add: Callable[..., Val]
+        self, entries: list[Val], starts: list[Val], weights: _Weights, add: Callable[..., Val]
     ) -> list[list[Val]]:
         """[row][vector]: each row's start, plus its products with the weights."""
         k, shifts = self.k, self.form.shifts
@@ -205,7 +209,7 @@ class _Group:
             place = out + (row * _SUMS_STRIDE + v * self.k.lanes * WORD)
             self.k.store(place, self.k.fma(vector, scale, self.k.load(place, "float", self.k.lanes)))
 
-    def add_floats(self, entries: list[Val], out: Val, weights: Callable[[Val, int], list[Val]]) -> None:
+    def add_floats(self, weights: _Weights, entries: list[Val], out: Val) -> None:
         zero = self.k.constant(0, "float", self.k.lanes)
         sums, scales = self._sums(entries, [zero] * len(entries), weights, Builder.fma), self._scales()
         for row, vectors in enumerate(sums):
@@ -274,11 +278,9 @@ def _rows_times_panel(
             _in_tiles(k, form, first, rows, out, _INTEGER_TILE_ROWS, group.add_integers)
         else:
             with k.when(rows <= _FEW_FLOAT_ROWS):
-                centred = group.centred()
-                _in_tiles(k, form, first, rows, out, _FEW_FLOAT_ROWS, lambda *tile: group.add_floats(*tile, centred))
+                _in_tiles(k, form, first, rows, out, _FEW_FLOAT_ROWS, partial(group.add_floats, group.centred()))
             with k.when(rows > _FEW_FLOAT_ROWS):
-                widened = group.widen(work)
-                _in_tiles(k, form, first, rows, out, TILE_ROWS, lambda *tile: group.add_floats(*tile, widened))
+                _in_tiles(k, form, first, rows, out, TILE_ROWS, partial(group.add_floats, group.widen(work)))
 
 
 def panel_routine(form: RowFormat, weights: WeightFormat) -> Routine:

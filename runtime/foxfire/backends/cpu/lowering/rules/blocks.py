@@ -20,11 +20,9 @@ from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import SINGLE, Anchor, Finish, require
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import product
-from foxfire.operators.microsoft.blocks import unpacked
+from foxfire.operators.microsoft.blocks import asks_for_8_bit_input, unpacked
 
-# The `accuracy_level` that asks for 8-bit activations.
-_INT8_LEVEL = 4
-# Their sums stay in the first cache.
+# Rows that meet each panel. Their sums stay in the first cache.
 _MOST_ROWS = 10 * TILE_ROWS
 _ROWS_GROUPED_AT_ONCE = 16
 
@@ -57,7 +55,7 @@ def _interleaved(parts: list[Array], width: int) -> Array:
 
 def _panels(codes: View, scales: View, zeros: View | None, groups: Groups, form: RowFormat, width: int) -> BlockPanels:
     columns, code_bytes = product(scales.shape) // groups.blocks, groups.per_block * form.group * form.bits // 8
-    read_codes, read_scales, read_zeros = reader(codes), reader(scales), zeros and reader(zeros)
+    read_codes, read_scales, read_zeros = reader(codes), reader(scales), reader(zeros) if zeros else None
     shape = (columns, groups.blocks, -1)
 
     def make() -> Array:
@@ -72,7 +70,8 @@ def _panels(codes: View, scales: View, zeros: View | None, groups: Groups, form:
             runs = np.pad(runs, [(0, 0), (0, 0), (0, spare)])
         return _interleaved([*parts, np.ascontiguousarray(runs).view(np.uint32)], width)
 
-    weights = WeightFormat(TYPES[scales.dtype].stored, zeros and ("i8" if zeros.dtype == "uint8" else "float"))
+    zero_type = None if zeros is None else "i8" if zeros.dtype == "uint8" else "float"
+    weights = WeightFormat(TYPES[scales.dtype].stored, zero_type)
     panel_bytes = groups.blocks * width * (weights.header_bytes + code_bytes)
     packed = constant_view("uint8", (-(-columns // width), panel_bytes), make)
     return BlockPanels(packed.address, panel_bytes, kernels.panel_routine(form, weights))
@@ -96,15 +95,15 @@ def matmul_n_bits(site: CpuSite) -> Anchor:
     site.require_types(("uint8", *SINGLE), 3)
     codes, scales, zeros = (_stored(site, index) if site.has(index) else None for index in (1, 2, 3))
 
-    is_rounded = site.attribute("accuracy_level", 0) == _INT8_LEVEL
+    packing = kernels.rounded_packing(emitter.target, bits) if asks_for_8_bit_input(site.node) else 1
     group = LONGEST_GROUP if block > LONGEST_GROUP // 2 else LONGEST_GROUP // 2
     groups = Groups(depth, block, -(-depth // block), -(-block // group))
-    form = RowFormat(bits, group, kernels.rounded_packing(emitter.target, bits) if is_rounded else 1, site.has(3))
+    form = RowFormat(bits, group, packing, site.has(3))
 
     def emit(finish: Finish) -> None:
         assert codes and scales
         view, width = site.values.view, emitter.target.panel_width
-        panels = _panels(view(codes), view(scales), zeros and view(zeros), groups, form, width)
+        panels = _panels(view(codes), view(scales), view(zeros) if zeros else None, groups, form, width)
         entries = _grouped(emitter, site.view(), groups, form)
         term, out = finish(source("float32") + site.term(5).widened() if site.has(5) else source("float32"))
         tiling, scratch = cut(emitter.threads, 1, entries.shape[1], depth, columns, _MOST_ROWS), Scratch()
