@@ -35,7 +35,8 @@ def _grouped(emitter: CpuEmitter, x: View, groups: Groups, form: RowFormat) -> V
         out = View.fresh("uint8", (groups.blocks * groups.per_block, count, form.entry_bytes))
         rows, tiling = matrix_rows(emitter.along(x, -1, "float32"), 0), Tiling(count, 1, _ROWS_GROUPED_AT_ONCE, 1)
         parameters = {"rows": rows, "tiling": tiling, "groups": groups, "form": Fixed(form), "out": out.address}
-        emitter.step(kernels.group_rows, out, chunk_count(tiling), form.group * WORD, **parameters)
+        with emitter.shared():
+            emitter.step(kernels.group_rows, out, chunk_count(tiling), form.group * WORD, **parameters)
         return out
 
     return emitter.once((x, groups, form), make)
@@ -103,7 +104,8 @@ def matmul_n_bits(site: CpuSite) -> Anchor:
     def emit(finish: Finish) -> None:
         assert codes and scales
         view, width = site.values.view, emitter.target.panel_width
-        panels = _panels(view(codes), view(scales), view(zeros) if zeros else None, groups, form, width)
+        weights = (view(codes), view(scales), view(zeros) if zeros else None, groups, form, width)
+        panels = emitter.once(weights, lambda: _panels(*weights))
         entries = _grouped(emitter, site.view(), groups, form)
         term, out = finish(source("float32") + site.term(5).widened() if site.has(5) else source("float32"))
         tiling, scratch = cut(emitter.threads, 1, entries.shape[1], depth, columns, _MOST_ROWS), Scratch()
