@@ -69,3 +69,5 @@ MODELS = {
 
 # Whole folders as onnxruntime-genai's builder writes them, with tokenizer, chat template and genai_config.json.
 DECODERS = {name: Model(name, "decoders", {}) for name in ("smollm2-int4", "smollm2-float32")}
+# Whole folders too, with the tokenizer and what says how to pool or score.
+ENCODERS = {name: Model(name, "encoders", {}) for name in ("minilm-embedder", "minilm-reranker")}

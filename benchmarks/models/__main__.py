@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import click
 import numpy as np
 
-from benchmarks.models import DECODERS, GROUPS, MODELS, Model
+from benchmarks.models import DECODERS, ENCODERS, GROUPS, MODELS, Model
 
 
 def build(model: Model) -> None:
@@ -20,11 +20,11 @@ def build(model: Model) -> None:
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, "decoders", *MODELS, *DECODERS]))
+@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, "decoders", "encoders", *MODELS, *DECODERS, *ENCODERS]))
 def main(names: Sequence[str]) -> None:
     """Build the named models and groups that the cache lacks; by default, all but the held-out ones."""
-    for model in (MODELS | DECODERS).values():
-        if {model.name, model.group} & set(names or ("core", "families", "decoders")):
+    for model in (MODELS | DECODERS | ENCODERS).values():
+        if {model.name, model.group} & set(names or ("core", "families", "decoders", "encoders")):
             if not model.file.exists():
                 build(model)
             click.echo(model.file)

@@ -240,6 +240,31 @@ def genai_decoder(path: Path, repo: str, precision: str) -> Cases:
     return {}
 
 
+def copy_files(repo: str, names: Sequence[str], folder: Path) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(hf_hub_download(repo, name), folder / name)
+
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "config.json")
+
+
+def embedder(path: Path) -> Cases:
+    pooling_files = ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
+    copy_files("sentence-transformers/all-MiniLM-L6-v2", pooling_files, path.parent)
+    copy_files("Xenova/all-MiniLM-L6-v2", TOKENIZER_FILES, path.parent)
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    return {}
+
+
+def reranker(path: Path) -> Cases:
+    repo, names = "cross-encoder/ms-marco-MiniLM-L6-v2", ("input_ids", "attention_mask", "token_type_ids")
+    copy_files(repo, TOKENIZER_FILES, path.parent)
+    model = hf.AutoModelForSequenceClassification.from_pretrained(repo)
+    export(model, texts(repo, [24, 9], names), path, dict.fromkeys(names, SEQUENCE))
+    return {}
+
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 RECIPES: dict[str, Callable[[Path], Cases]] = {
@@ -256,6 +281,8 @@ RECIPES: dict[str, Callable[[Path], Cases]] = {
     "mobilenet": mobilenet,
     "wav2vec2": wav2vec2,
     "dinov2-small": dinov2,
+    "minilm-embedder": embedder,
+    "minilm-reranker": reranker,
     "smollm2-int4": partial(genai_decoder, repo=SMOLLM2, precision="int4"),
     "smollm2-float32": partial(genai_decoder, repo=SMOLLM2, precision="fp32"),
 }
