@@ -60,6 +60,9 @@ class DecoderInterface:
     takes_one_token: bool
     takes_chunks: bool
 
+    def named(self, meaning: Meaning) -> list[str]:
+        return [each.name for each in self.inputs if each.meaning is meaning]
+
     def feed(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
         """All inputs but the states, for `tokens` that follow `past` others."""
         total = past + len(tokens)

@@ -6,12 +6,13 @@ import onnx_ir as ir
 
 from foxfire.graph.building import Builder
 from foxfire.graph.copying import copy_function
-from foxfire.graph.function import Function, publish, subgraphs, values_of
-from foxfire.graph.names import Names
+from foxfire.graph.function import Function, publish, small_constant, subgraphs
 from foxfire.operators.record import is_matrix_product, operator_of
 from foxfire.operators.traits import Trait
-from foxfire.passes.driver import has_one_reader, is_operator, unattached
+from foxfire.passes.decoders.editing import Editor
+from foxfire.passes.driver import has_one_reader, is_operator, producer
 
+_FAR = 2**31 - 1  # A Slice that ends here or later goes to the end.
 Pick = Callable[[ir.Value], ir.Value]
 
 
@@ -22,22 +23,52 @@ def keep_last_position(function: Function, logits: str) -> Function:
     if output.shape is None or len(output.shape) == 3:
         op = Builder(13)
         output.shape = output.shape and ir.Shape([output.shape[0], 1, output.shape[2]])
-        pick_before_head(output, lambda value: op.Gather(value, [-1], axis=1))
+        pick_before_head(output, lambda value: op.Gather(value, [-1], axis=1), Editor(function.graph))
     return publish(function.model, function.defaults)
 
 
-def pick_before_head(logits: ir.Value, pick: Pick) -> None:
+def pick_before_head(logits: ir.Value, pick: Pick, editor: Editor) -> None:
     """Apply `pick`, which selects along an axis other than the last, as early before this output as is known to fit."""
     node, graph = logits.producer(), logits.graph
     assert graph is not None
     if node is not None and node.graph is graph and is_operator(node, "If") and not logits.uses():
         for branch in subgraphs(node).values():
             result = branch.outputs[node.outputs.index(logits)]
-            pick_before_head(result, pick)
+            pick_before_head(result, pick, editor)
             result.shape = None
         return
+    value, reader = _before_head(logits)
+    if reader is None:
+        position, name = graph.outputs.index(logits), logits.name
+        graph.outputs[position] = picked = editor.insert(pick(logits), graph)
+        logits.name, picked.name, picked.type = picked.name, name, logits.type
+        picked.shape, logits.shape = logits.shape, None
+    else:
+        reader[0].replace_input_with(reader[1], editor.insert(pick(value), graph, reader[0]))
+
+
+def keep_all_positions(logits: ir.Value) -> None:
+    """Take out an exporter's own pick of the last position, if it stands just before the head."""
+    value, reader = _before_head(logits)
+    pick = value.producer()
+    if widened := producer(value, "Unsqueeze"):
+        pick = producer(widened.inputs[0], "Gather")
+    if reader is None or pick is None:
+        return
+    settings = [None if (known := small_constant(each)) is None else known.ravel().tolist() for each in pick.inputs[1:]]
+    is_gather = is_operator(pick, "Gather") and pick.attributes.get_int("axis", 0) == 1 and settings == [[-1]]
+    is_slice = is_operator(pick, "Slice") and settings[::2] == [[-1], [1]] and (settings[1] or [0])[0] >= _FAR
+    if is_gather or is_slice:
+        reader[0].replace_input_with(reader[1], pick.inputs[0])
+
+
+def _before_head(logits: ir.Value) -> tuple[ir.Value, tuple[ir.Node, int] | None]:
+    """The earliest value from which only the logits are made, position by position, and the node that reads it.
+
+    The values after it lose their declared shapes, which are about to change.
+    """
     value, reader = logits, None
-    while (node := value.producer()) is not None and node.graph is graph:
+    while (node := value.producer()) is not None and node.graph is logits.graph:
         is_private = not value.uses() if reader is None else has_one_reader(value)
         if not is_private or (index := _only_varying_input(node)) is None:
             break
@@ -45,13 +76,7 @@ def pick_before_head(logits: ir.Value, pick: Pick) -> None:
         value, reader = node.inputs[index], (node, index)  # type: ignore[assignment]
         if is_matrix_product(node):
             break
-    if reader is None:
-        position, name = graph.outputs.index(logits), logits.name
-        graph.outputs[position] = picked = _insert(graph, pick(logits), None)
-        logits.name, picked.name, picked.type = picked.name, name, logits.type
-        picked.shape, logits.shape = logits.shape, None
-    else:
-        reader[0].replace_input_with(reader[1], _insert(graph, pick(value), reader[0]))
+    return value, reader
 
 
 def _only_varying_input(node: ir.Node) -> int | None:
@@ -66,20 +91,3 @@ def _only_varying_input(node: ir.Node) -> int | None:
 def _is_row(value: ir.Value | None) -> bool:
     """Whether it is a constant that is the same at every position."""
     return value is None or (value.const_value is not None and len(value.const_value.shape) <= 1)
-
-
-def _insert(graph: ir.Graph, result: ir.Value, before: ir.Node | None) -> ir.Value:
-    """Add the new nodes and constants that `result` depends on."""
-    nodes, constants = unattached([result])
-    value_names, node_names = Names(each.name for each in values_of(graph)), Names(node.name for node in graph)
-    for value in (*constants, *(value for node in nodes for value in node.outputs)):
-        value.name = value_names.fresh(f"{graph.name}/last_tokens")
-    for value in constants:
-        graph.initializers.add(value)
-    for node in nodes:
-        node.name = node_names.fresh(f"{graph.name}/last_tokens")
-    if before is None:
-        graph.extend(nodes)
-    else:
-        graph.insert_before(before, nodes)
-    return result

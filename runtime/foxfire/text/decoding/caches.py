@@ -7,6 +7,8 @@ from foxfire.host.manager import Network, Run
 
 # The most tokens of a prompt in one step. More would make others wait longer for their next token, and gain little.
 CHUNK_TOKENS = 256
+# More generations at once would only slow each other down.
+MAX_RUNNING = 64
 
 
 class Cache(Protocol):

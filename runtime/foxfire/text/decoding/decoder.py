@@ -20,15 +20,14 @@ from foxfire.host.placing.plan import PlanSource
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.run import check_seconds
 from foxfire.host.running.threads import Alarm
-from foxfire.text.decoding.caches import CHUNK_TOKENS
+from foxfire.passes.decoders.growing import with_growing_caches
+from foxfire.text.decoding.caches import CHUNK_TOKENS, MAX_RUNNING
 from foxfire.text.decoding.generation import Ending, Generation, Listener
 from foxfire.text.decoding.loading import load_caches
 from foxfire.text.decoding.sampling import Sampler, Sampling
 from foxfire.text.decoding.stepper import Request, Stepper
 from foxfire.tracing import Trace
 
-# More generations at once would only slow each other down.
-MAX_RUNNING = 64
 _GREEDY = Sampling()
 _rank = operator.attrgetter("request.priority", "created_ns")
 
@@ -52,6 +51,7 @@ class Decoder:
         config: Mapping[str, Any] | None = None,
         max_queue: int | None = None,
     ) -> None:
+        function = with_growing_caches(function)
         interface = find_interface(function, config or {})
         options = {"name": name, "plan": plan, "max_queue": max_queue}
         self._caches = load_caches(host, function, interface, context_limit, config or {}, **options)

@@ -1,0 +1,216 @@
+"""Rewrites a decoder so that one run takes the tokens of several sequences, end to end, each with its own past.
+
+Each attention becomes a PackedAttention over one paged cache, and whatever counts positions becomes an input. That
+gives the same answers if each mask is causal, and if nothing else in the graph lets one token know of another.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from foxfire.analysis.interface import DecoderInterface, Meaning
+from foxfire.analysis.rows import why_not_batchable
+from foxfire.analysis.shapes import analyze
+from foxfire.dtypes import Array
+from foxfire.graph.building import Builder
+from foxfire.graph.copying import copy_function
+from foxfire.graph.extract import extract
+from foxfire.graph.function import Function, make_constant, needed_nodes, publish, reads
+from foxfire.graph.tensors import constant_tensor
+from foxfire.operators.attention.packed import layer_floats
+from foxfire.operators.kit.facts import Shapes
+from foxfire.passes import optimize
+from foxfire.passes.attention import FoundAttention, find_attentions
+from foxfire.passes.decoders.editing import Editor
+from foxfire.passes.decoders.head import keep_all_positions, pick_before_head
+from foxfire.passes.decoders.probing import Probe, UnpackableError
+from foxfire.passes.decoders.sight import causal_reach
+from foxfire.passes.driver import is_operator, producer
+
+# Masks are tried up to this length if nothing else limits it.
+_LONGEST_CONTEXT = 1 << 17
+_INT64 = ir.DataType.INT64
+op = Builder(23)
+
+
+class PackedInputs(NamedTuple):
+    """The names of a packed decoder's inputs. All but the cache are int64."""
+
+    tokens: str  # [token]
+    positions: str  # [token]
+    offsets: str  # [sequence + 1], where each one's tokens start.
+    past: str  # [sequence]
+    pages: str  # [sequence, page]
+    cache: str  # [page, float]
+
+
+@dataclass(frozen=True)
+class PackedDecoder:
+    """Its one output, [1, sequence, vocabulary], has the logits after each sequence's last token."""
+
+    function: Function
+    inputs: PackedInputs
+    page_floats: int
+    context_limit: int
+
+
+def pack_decoder(function: Function, interface: DecoderInterface, context_limit: int | None) -> PackedDecoder:
+    """It raises UnpackableError with the reason why not."""
+    function = optimize(_for_one_sequence(function, interface))
+    graph, shapes = function.graph, analyze(function)
+    attentions = find_attentions(function, shapes)
+    _check_caches(function, interface, attentions)
+    tables = [_table_rows(found.cos) for found in attentions if found.cos is not None]
+    limit = min(filter(None, (context_limit, interface.position_limit, *tables)), default=_LONGEST_CONTEXT)
+    probes = [Probe(function, shapes, interface, *lengths) for lengths in _probed_lengths(limit)]
+    # The branch for a past, or a whole model, may have been traced for one token, and so have no causal mask.
+    is_for_one = interface.takes_one_token or interface.named(Meaning.HAS_PAST)
+    reaches = [causal_reach(found, [p for p in probes if p.new == 1 or not is_for_one]) for found in attentions]
+    counters = dict(_position_counters(function, shapes, probes))
+    whole_tables = dict(_sliced_tables(counters, probes))
+
+    editor = Editor(graph)
+    page_floats = sum(layer_floats(found.kv_heads, found.size, found.value_size) for found in attentions)
+    tokens, positions, offsets, past, pages, cache = inputs = (
+        editor.add_input("tokens", _INT64, "token"),
+        editor.add_input("positions", _INT64, "token"),
+        editor.add_input("offsets", _INT64, "bound"),
+        editor.add_input("past", _INT64, "sequence"),
+        editor.add_input("pages", _INT64, "sequence", "own_page"),
+        editor.add_input("cache", ir.DataType.FLOAT, "page", page_floats),
+    )
+    layers, start = {}, 0
+    for found, reach in zip(attentions, reaches, strict=True):
+        editor.substitute(found.result, found.packed(offsets, cache, pages, past, start, left=reach, right=0))
+        layers[start], start = found, start + layer_floats(found.kv_heads, found.size, found.value_size)
+    for gather, table in whole_tables.items():
+        gather.replace_input_with(0, editor.insert(op.Identity(table), graph, gather))
+    for counter, shape in counters.items():
+        editor.substitute(counter, op.Reshape(op.Cast(positions, to=shapes[counter].dtype), shape))
+    ids = next(value for value in graph.inputs if value.name == interface.named(Meaning.TOKENS)[0])
+    editor.substitute(ids, op.Unsqueeze(op.Cast(tokens, to=ids.dtype), [0]))
+
+    packed = _only(function, inputs, next(value for value in graph.outputs if value.name == interface.logits))
+    _check_tokens_apart(packed, layers)
+    _keep_last_tokens(packed)
+    names = PackedInputs(*(str(value.name) for value in inputs))
+    return PackedDecoder(publish(packed.model, {}), names, page_floats, limit)
+
+
+def _for_one_sequence(function: Function, interface: DecoderInterface) -> Function:
+    """A copy that takes any number of tokens of one sequence, after a past, and gives logits for all of them."""
+    function = copy_function(function)
+    graph = function.graph
+    shapes = {each.name: each.shape for each in interface.inputs}
+    shapes |= {state.input: tuple(dim or -1 for dim in state.shape) for state in interface.states}
+    settled = {name: np.asarray(value) for name, value in function.defaults.items() if name not in shapes}
+    for name, meaning, dtype, shape in interface.inputs:
+        if meaning in (Meaning.HAS_PAST, Meaning.LOGITS_TO_KEEP):
+            settled[name] = np.full(shape, meaning is Meaning.HAS_PAST, dtype)
+    for value in list(graph.inputs):
+        if value.name in settled:
+            graph.inputs.remove(value)
+            make_constant(value, constant_tensor(settled[value.name]), graph)
+        elif value.name in shapes:
+            value.shape = ir.Shape([None if dim < 0 else dim for dim in shapes[value.name]])
+    wanted = {interface.logits, *(state.output for state in interface.states)}
+    graph.outputs[:] = [value for value in graph.outputs if value.name in wanted]
+    for value in graph.outputs:
+        value.shape = None
+    keep_all_positions(next(value for value in graph.outputs if value.name == interface.logits))
+    return publish(function.model, {})
+
+
+def _check_caches(function: Function, interface: DecoderInterface, attentions: Sequence[FoundAttention]) -> None:
+    """Each state must be the past of an attention, and come back whole with the new tokens behind it."""
+    extended: dict[str | None, ir.Value] = {}
+    for found in attentions:
+        if found.past is None or found.present is None or not all(each.is_graph_input() for each in found.past):
+            raise UnpackableError(f"the attention before {found.result.name!r} has no plain cache")
+        extended |= {past.name: present for past, present in zip(found.past, found.present, strict=True)}
+    outputs: dict[str | None, ir.Value | None] = {value.name: value for value in function.graph.outputs}
+    for state in interface.states:
+        output = outputs[state.output]
+        while copy := producer(output, "Identity"):
+            output = copy.inputs[0]
+        if extended.get(state.input) is not output:
+            raise UnpackableError(f"input {state.input!r} is not the cache of an attention that is recognised")
+
+
+def _table_rows(table: ir.Value) -> int:
+    if table.const_value is None:
+        raise UnpackableError(f"the rotary angles {table.name!r} are not constant")
+    return table.const_value.shape.numpy()[0]
+
+
+def _probed_lengths(limit: int) -> list[tuple[int, int]]:
+    """Pasts and new tokens: at the start, on the way, and at the end of the context."""
+    lengths = [(2, 3), (0, 1), (0, 4), (1, 1), (limit // 7, 1), (limit // 2, 2), (limit - 3, 3), (limit - 1, 1)]
+    if limit < sum(lengths[0]):
+        raise UnpackableError(f"the context has only {limit} tokens")
+    return lengths
+
+
+def _position_counters(
+    function: Function, shapes: Shapes, probes: Sequence[Probe]
+) -> Iterator[tuple[ir.Value, list[int]]]:
+    """The values that hold the new tokens' positions, each with its shape: ones, and -1 for the tokens."""
+    for value in (*function.graph.inputs, *(value for node in function.graph for value in node.outputs)):
+        dims = shapes[value].shape
+        if dims is not None and (not dims or any(dim != 1 for dim in dims if isinstance(dim, int))):
+            continue
+        try:
+            shape = [1 if size == 1 else -1 for size in probes[0][value].shape]
+            wanted = (probe.positions.reshape(shape) for probe in probes)
+            if shape.count(-1) == 1 and all(map(np.array_equal, (probe[value] for probe in probes), wanted)):
+                yield value, shape
+        except UnpackableError:
+            continue
+
+
+def _sliced_tables(counters: Mapping[ir.Value, object], probes: Sequence[Probe]) -> Iterator[tuple[ir.Node, Array]]:
+    """Each `table[:total][positions]`, as older exports look up rotary angles, with the whole table."""
+    longest = max(probes, key=lambda probe: probe.total)
+    for node, index in (use for counter in counters for use in counter.uses()):
+        table = node.inputs[0]
+        is_lookup = is_operator(node, "Gather") and index == 1 and not node.attributes.get_int("axis", 0)
+        if is_lookup and table is not None and (source := table.producer()) is not None:
+            is_fixed = all(each is None or each.const_value is not None for each in source.inputs)
+            if not is_fixed and all(np.array_equal(p[table][: p.total], longest[table][: p.total]) for p in probes):
+                yield node, longest[table]
+
+
+def _only(function: Function, inputs: Sequence[ir.Value], output: ir.Value) -> Function:
+    """What the output depends on, which must be none of the other inputs."""
+    nodes = needed_nodes(function.graph, [output])
+    for value in (value for node in nodes for value in reads(node)):
+        if value.is_graph_input() and value not in inputs:
+            raise UnpackableError(f"input {value.name!r} is read outside attention")
+    return extract(function, nodes, inputs, [output])
+
+
+def _check_tokens_apart(packed: Function, layers: Mapping[int, FoundAttention]) -> None:
+    """Prove that tokens are independent rows, with a stand-in for each attention that keeps them so."""
+    function = copy_function(packed)
+    graph, editor = function.graph, Editor(function.graph)
+    for node in [node for node in graph if node.op_type == "PackedAttention"]:
+        found = layers[node.attributes.get_int("cache_offset", 0)]
+        other_axes = {3: [0, 2], 4: [0, 1, 3]}
+        sums = [
+            op.ReduceSum(x, other_axes[rank], keepdims=0) for x, rank in zip(node.inputs, found.ranks, strict=False)
+        ]
+        row = (found.heads * found.value_size,) if found.ranks[0] == 3 else (found.heads, 1, found.value_size)
+        spread = op.Unsqueeze(op.Sum(*sums), other_axes[found.ranks[0]])
+        editor.substitute(node.outputs[0], op.Expand(spread, list(row)))
+    rows = editor.insert(op.Squeeze(graph.outputs[0], [0]), graph)
+    if reason := why_not_batchable(_only(function, graph.inputs[:2], rows)):
+        raise UnpackableError(reason)
+
+
+def _keep_last_tokens(packed: Function) -> None:
+    offsets = packed.graph.inputs[PackedInputs._fields.index("offsets")]
+    lasts = op.Sub(op.Slice(offsets, [1], [np.iinfo(np.int64).max]), 1)
+    pick_before_head(packed.graph.outputs[0], lambda x: op.Gather(x, lasts, axis=1), Editor(packed.graph))

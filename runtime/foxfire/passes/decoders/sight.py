@@ -1,0 +1,55 @@
+"""Finds which keys an attention lets each token see, from what its masks and settings come to in some probes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from foxfire.dtypes import Array
+from foxfire.passes.attention import FoundAttention
+from foxfire.passes.decoders.probing import Probe, UnpackableError
+
+# The highest score that exporters add to a key's in order to hide it.
+_HIDING_SCORE = -1e4
+
+
+def causal_reach(found: FoundAttention, probes: Sequence[Probe]) -> int:
+    """How many earlier tokens each one sees, or -1 for all. It must see no later one, and weigh none by its place."""
+    longest = max(probes, key=lambda probe: probe.total)
+    count = int(_seen(found, longest)[0, -1].sum())
+    reach = -1 if count == longest.total else count - 1
+    for probe in probes:
+        if not count or not (_seen(found, probe) == _band(probe, reach, 0)).all():
+            raise UnpackableError(f"the mask before {found.result.name!r} is not causal with a plain window")
+        stated = (
+            (found.last_keys, probe.total - 1),
+            (found.total_length, probe.total),
+            (found.positions, probe.positions),
+        )
+        for value, expected in stated:
+            if value is not None and not np.array_equal(probe[value].ravel(), np.ravel(expected)):
+                raise UnpackableError(f"{value.name!r} does not count the tokens")
+    return reach
+
+
+def _band(probe: Probe, left: int, right: int) -> Array:
+    """[query, key]. A negative reach has no bound."""
+    ahead = np.arange(probe.total) - probe.positions[:, None]
+    return (ahead >= (-left if left >= 0 else -probe.total)) & (ahead <= (right if right >= 0 else probe.total))
+
+
+def _seen(found: FoundAttention, probe: Probe) -> Array:
+    """[head, query, key], with one head if all are alike."""
+    seen, bias = _band(probe, found.left, found.right)[None], np.zeros((), np.float32)
+    try:
+        for mask in (probe[value] for value in found.masks):
+            if mask.dtype == bool:
+                seen = seen & mask
+            else:
+                with np.errstate(over="ignore"):
+                    bias = bias + mask.astype(np.float32)
+        seen = seen & ~(bias <= _HIDING_SCORE)
+    except ValueError:
+        raise UnpackableError(f"a mask before {found.result.name!r} does not fit {probe.total} tokens") from None
+    if (seen & (bias != 0)).any():
+        raise UnpackableError(f"a bias is added to the scores before {found.result.name!r}")
+    return seen.reshape(-1, probe.new, probe.total)
