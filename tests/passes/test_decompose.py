@@ -7,6 +7,7 @@ from foxfire.analysis.shapes import analyze
 from foxfire.graph.function import origins
 from foxfire.graph.loader import load
 from foxfire.graph.writer import to_proto
+from foxfire.operators.record import PRIVATE
 from foxfire.passes.decompose import decompose
 from tests.kernels.test_microsoft import MICROSOFT, NODES, PROJECTION, ZERO, X, codes, int32, scale
 from tests.shapes.random_models import interpret
@@ -14,7 +15,7 @@ from tests.shapes.soundness import disagreements
 from tests.support.graphs import node_model
 from tests.support.oracle import assert_same, integers, normal
 
-KEPT = {"GroupQueryAttention", "MatMulNBits", "GatherBlockQuantized", "QEmbedLayerNormalization"} | {
+KEPT = {"MatMulNBits", "GatherBlockQuantized", "QEmbedLayerNormalization"} | {
     *("Tokenizer", "MurmurHash3", "CDist", "MoE", "QMoE", "CausalConvWithState", "Inverse", "CropAndResize")
 }
 CODING, IMAGE, GAIN = [scale(0.05), ZERO], codes(2, 3, 4, 5), normal(32)
@@ -62,11 +63,14 @@ def test_the_answer_stays_the_same(domain, opset, op_type, inputs, attributes, o
     before, basic = to_proto(function), decompose(function)
     assert to_proto(function) == before
     has_fixed_cache = op_type == "MultiHeadAttention" and len(inputs) > 8
-    if op_type in KEPT or has_fixed_cache:
+    has_special_cache = attributes.keys() & {"kv_cache_bit_width", "sliding_window_cache"} or len(inputs) > 16
+    has_no_keys = op_type == "GroupQueryAttention" and inputs[1] is not None and not inputs[1].size
+    if op_type in KEPT or has_fixed_cache or has_special_cache or has_no_keys:
         assert basic is function
         return
     shapes = analyze(basic)
-    assert all(not node.domain and shapes.has_rule(node) and origins(node) == ("node",) for node in basic.graph)
+    assert all(node.domain in ("", PRIVATE) and origins(node) == ("node",) for node in basic.graph)
+    assert op_type == "GroupQueryAttention" or all(map(shapes.has_rule, basic.graph))  # Its total length is an input.
     assert op_type not in [node.op_type for node in basic.graph]
     assert_same(interpret(basic, feed), interpret(function, feed))
 

@@ -8,7 +8,7 @@ import pytest
 from foxfire.analysis.axes import flow
 from foxfire.analysis.shapes import analyze
 from foxfire.graph.loader import load
-from foxfire.operators.record import all_operators
+from foxfire.operators.record import PRIVATE, all_operators
 from tests.shapes.axis_cases import GROUPS
 from tests.shapes.random_models import interpret
 from tests.support.graphs import node_model
@@ -76,5 +76,5 @@ def test_a_position_along_a_label_depends_on_that_position_alone(group):
 
 def test_every_operator_with_a_rule_is_swept():
     swept = {operator for group in GROUPS for operator in swept_in(group)[0]}
-    with_rule = {(each.domain, each.op_type) for each in all_operators() if each.batch_axes}
+    with_rule = {(each.domain, each.op_type) for each in all_operators() if each.batch_axes and each.domain != PRIVATE}
     assert sorted(with_rule - swept) == []

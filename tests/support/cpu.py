@@ -16,6 +16,7 @@ from foxfire.backends.cpu.machine.target import Target, host_target
 from foxfire.compiler.ir.steps import Step
 from foxfire.compiler.run import arena, resources, stretch
 from foxfire.context import RunContext
+from foxfire.graph.function import Function
 from foxfire.graph.loader import load
 from foxfire.passes import optimize
 from tests.support.graphs import as_written
@@ -62,7 +63,7 @@ def guard_memory(patch):
     )
 
 
-def _guarded(array):
+def guarded(array):
     copy = guarded_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
@@ -81,7 +82,7 @@ class Compiled:
         self._executable = backend.compile(function)
 
     def run(self, feed, context=None, names=None):
-        inputs = {name: _guarded(np.asarray(array)) for name, array in feed.items()}
+        inputs = {name: guarded(np.asarray(array)) for name, array in feed.items()}
         return list(self._executable.run(inputs, names or self.names, context or RunContext()).values())
 
     def expected(self, feed):
@@ -99,10 +100,11 @@ class Compiled:
 
 
 def assert_compiles(model, other, *also):
-    kernels = [item.call.kernel for item in CpuBackend(other, 2).lower(load(model)).items if isinstance(item, Step)]
+    function = model if isinstance(model, Function) else load(model)
+    kernels = [item.call.kernel for item in CpuBackend(other, 2).lower(function).items if isinstance(item, Step)]
     routines = {each for kernel in kernels for each in kernel.arguments if isinstance(each, Routine)}
-    for function in (*kernels, *routines, *also):
-        assert b"symbol" in jit.compile_object(function.source(other, "symbol"), other)
+    for code in (*kernels, *routines, *also):
+        assert b"symbol" in jit.compile_object(code.source(other, "symbol"), other)
 
 
 def normal(rng, *shape, dtype=np.float32):

@@ -10,6 +10,8 @@ class Fault(Enum):
     DIVISOR = 2, "integer division by zero", ("Div", "Mod")
     LENGTHS = 3, "a length or offset of {0} does not fit {1} indices", ("Sparse", "Embedding")
     SEQUENCE = 4, "sequence length {0} is out of range for {1} steps", ("RNN", "GRU", "LSTM")
+    TOKENS = 5, "a length of {0} is out of range for {1} tokens", ("Attention", "Cache")
+    OFFSETS = 6, "offsets must rise from 0 to {1}, but one is {0}", ("Attention",)
 
     def __init__(self, code: int, message: str, operators: tuple[str, ...]) -> None:
         self.code, self.message, self.operators = code, message, operators

@@ -196,8 +196,8 @@ class GraphLowering:
                 self.emitter.store(term, self.destinations.place(value, order))
         elif (weighing := group.weighing) and weighing.anchor:
             weigh = functools.partial(self._formula, weighing)
-            assert self.model.lowerings.attention is not None
-            self.model.lowerings.attention(self.sites[weighing.anchor], weigh, self.sites[group.anchor], finish)
+            assert self.model.lowerings.chained_products is not None
+            self.model.lowerings.chained_products(self.sites[weighing.anchor], weigh, self.sites[group.anchor], finish)
         else:
             recipe = self.recipes[group.anchor]
             assert isinstance(recipe, Anchor)

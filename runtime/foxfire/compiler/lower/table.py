@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A domain and an operator.
 Key = tuple[str, str]
 # From the first product's site, the formula of its result, the second product's site, and what follows that.
-AttentionLowering = Callable[[Any, Callable[[Term], Term], Any, Finish], None]
+ChainLowering = Callable[[Any, Callable[[Term], Term], Any, Finish], None]
 
 
 class Lowering(NamedTuple):
@@ -28,7 +28,7 @@ class Lowerings:
         self.site_type = site_type
         self.by_operator: ChainMap[Key, Lowering] = base.by_operator.new_child() if base else ChainMap()
         self.shortcuts: dict[Key, list[Callable[[Any], Recipe]]] = {}
-        self.attention: AttentionLowering | None = None
+        self.chained_products: ChainLowering | None = None
 
     def lowers(self, op_types: str, conditions: str = "", domain: str = "") -> Callable[[F], F]:
         """Register the lowering of operators, named with spaces between them."""
@@ -48,9 +48,9 @@ class Lowerings:
 
         return register
 
-    def lowers_attention(self, function: F) -> F:
+    def lowers_chained_products(self, function: F) -> F:
         """Register how two plain products, and a formula along the rows between them, become one step."""
-        self.attention = function
+        self.chained_products = function
         return function
 
 

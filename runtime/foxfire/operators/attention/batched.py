@@ -9,6 +9,7 @@ from foxfire.graph.symbolic import if_zero
 from foxfire.operators.attention.heads import check_heads
 from foxfire.operators.attention.softmax import Scoring, Sight, attend, attention_weights, weights_beside
 from foxfire.operators.kit.arrays import in_float32
+from foxfire.operators.kit.axes import AxesSite, Flow, aligned
 from foxfire.operators.kit.checks import check_range, check_shape
 from foxfire.operators.kit.shapes import ShapeSite, static
 from foxfire.operators.record import PRIVATE, operator
@@ -66,10 +67,19 @@ def _batched_attention_shape(site: ShapeSite) -> None:
     site.output_like(0, (batch, heads, length, value[3]))
 
 
+def _batched_attention_axes(site: AxesSite) -> Flow:
+    """Without a window, a query's result does not depend on its place."""
+    has_window = any(site.node.attributes.get_int(side, -1) >= 0 for side in ("left", "right"))
+    rows = ["batch", None, None if has_window else "queries", None]
+    masks = [aligned(rows, rank) for rank in site.ranks[FIRST_MASK:]]
+    return Flow([rows, *[["batch"]] * 4, (), *masks], [rows])
+
+
 operator(
     "BatchedAttention",
     PRIVATE,
     kernels={1: batched_attention},
     attributes={"scoring": Scoring},
     shape=_batched_attention_shape,
+    batch_axes=_batched_attention_axes,
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.graph.symbolic import Dim, maximum, product
+from foxfire.graph.symbolic import maximum, product
 from foxfire.operators.attention.heads import (
     by_head,
     check_heads,
@@ -217,12 +217,6 @@ def group_query_attention(
     return y, keys, values
 
 
-def _cache_length(site: ShapeSite, past_at: int, total_at: int) -> Dim | None:
-    """None if it is in the data."""
-    total, capacity = site.scalar(total_at), site.shape(past_at, 4)[2] if site.has(past_at) else 0
-    return None if total is None else maximum(total, capacity)
-
-
 def _group_query_attention_shape(site: ShapeSite) -> None:
     """The node is described but has no rule: the operators that it is rewritten to check its inputs."""
     heads, shared = site.attribute("num_heads"), site.attribute("kv_num_heads")
@@ -246,19 +240,24 @@ operator(
 )
 
 
-def append_cache(past: Array | None, new: Array, last_keys: Array, total_length: Array) -> Array:
-    """One of GroupQueryAttention's two caches. `new` is [batch, head, position, size]."""
+def append_cache(past: Array | None, new: Array, last_keys: Array, total_length: Array, length: Array) -> Array:
+    """One of GroupQueryAttention's two caches. `new` is [batch, head, position, size], for `length` queries."""
     check_rank("the new keys or values", new, 4)
     total = scalar(total_length, "total_sequence_length")
-    spans = _spans(_ends(last_keys, total, len(new)), new.shape[2], total, None, appends=True)
+    spans = _spans(_ends(last_keys, total, len(new)), scalar(length, "length"), total, None, appends=new.shape[2] > 0)
     return _written_cache(past, new, spans.held, total)
 
 
 def _append_cache_shape(site: ShapeSite) -> None:
-    batch, heads, _, size = site.shape(1, 4)
-    site.expect(0, batch, heads, None, size)
-    site.equal(product(site.shape(2)), batch, "the size of seqlens_k and the batch's")
-    site.output((batch, heads, _cache_length(site, 0, 3), size), dtype=site.info(1).dtype)
+    """All is assumed: where that fails, the model as it was written runs, or names the fault."""
+    batch, heads, length, size = site.shape(1, 4)
+    past = site.shape(0, 4) if site.has(0) else (batch, heads, 0, size)
+    given = (*past[:2], past[3], product(site.shape(2)), *site.contents(4))
+    for dim, wanted in zip(given, (batch, heads, size, batch, length), strict=True):
+        site.assume_equal(dim, wanted, "a size and the one that the new keys need")
+    if (total := site.scalar(3)) is not None:
+        site.assume_nonnegative(total, "a total length cannot be {}", total)
+    site.output((batch, heads, None if total is None else maximum(total, past[2]), size), dtype=site.info(1).dtype)
 
 
 operator("AppendCache", PRIVATE, kernels={1: append_cache}, shape=_append_cache_shape)

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from foxfire.graph.function import Function
 from foxfire.operators.kit.facts import Shapes
+from foxfire.operators.record import MICROSOFT, PRIVATE
 from foxfire.passes.attention import fused, spelled
 from foxfire.passes.attention.found import FoundAttention, UnrecognisedError
 
@@ -12,9 +13,10 @@ __all__ = ["FoundAttention", "attention_at", "find_attentions"]
 _READERS = {
     ("", "Attention"): fused.standard,
     ("", "MatMul"): spelled.ending_in,
-    ("com.microsoft", "Attention"): fused.self_attention,
-    ("com.microsoft", "GroupQueryAttention"): fused.group_query,
-    ("com.microsoft", "MultiHeadAttention"): fused.multi_head,
+    (MICROSOFT, "Attention"): fused.self_attention,
+    (MICROSOFT, "GroupQueryAttention"): fused.group_query,
+    (MICROSOFT, "MultiHeadAttention"): fused.multi_head,
+    (PRIVATE, "BatchedAttention"): fused.batched,
 }
 
 

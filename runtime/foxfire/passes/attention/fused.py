@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from foxfire.operators.attention.batched import FIRST_MASK
 from foxfire.operators.kit.facts import Shapes
 from foxfire.passes.attention.found import FoundAttention, known_size, op, recognise, shape_of, split_heads
 from foxfire.passes.driver import is_used
@@ -51,11 +52,8 @@ def _heads_and_size(x: ir.Value, shapes: Shapes, heads: int | None) -> tuple[int
 
 def _plain(node: ir.Node, shapes: Shapes, heads: int | None, kv_heads: int | None) -> FoundAttention:
     """Of a node whose first inputs are the query, key and value."""
-    query, key, value = parts = [*node.inputs, None, None][:3]
-    assert query is not None
+    query, key, value = parts = _inputs(node, max(len(node.inputs), 3))[:3]
     ranks = [len(shape_of(each, shapes, 3, 4)) for each in parts]
-    assert key is not None
-    assert value is not None
     (heads, size), value_form = _heads_and_size(query, shapes, heads), _heads_and_size(value, shapes, kv_heads)
     recognise(_heads_and_size(key, shapes, kv_heads) == (value_form[0], size) and heads % value_form[0] == 0)
     return FoundAttention(
@@ -126,6 +124,14 @@ def standard(node: ir.Node, shapes: Shapes) -> FoundAttention:
         hidden = np.array(False) if dtype == ir.DataType.BOOL else op.CastLike(np.array(-np.inf), mask)
         mask = op.Pad(mask, op.Mul(missing, [0] * (2 * len(dims) - 1) + [1]), hidden)
     return dataclasses.replace(found, masks=(mask,))
+
+
+def batched(node: ir.Node, shapes: Shapes) -> FoundAttention:
+    """Of the private operator, where it has no past."""
+    _, _, _, starts, ends, sinks, *masks = _inputs(node, max(len(node.inputs), FIRST_MASK))
+    recognise(starts is None and ends is None)
+    found = _plain(node, shapes, None, None)
+    return dataclasses.replace(found, sinks=sinks, masks=tuple(filter(None, masks)), **_attributes(node))
 
 
 def _unpadded(found: FoundAttention, mask: ir.Value, shapes: Shapes) -> ir.Value:

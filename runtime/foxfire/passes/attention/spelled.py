@@ -134,15 +134,16 @@ def _unrepeated(x: ir.Value, shapes: Shapes) -> ir.Value:
     if not (spread and widened and shapes.has_rule(widened) and axes_of(widened, shapes) == (2,)):
         return x
     source = _operands(widened)[0]
-    (_, kv_heads, _, size), (_, heads, _, width) = shape_of(source, shapes, 4), shape_of(x, shapes, 4)
-    spread_shape = shape_of(spread.outputs[0], shapes, 5)
-    is_repeat = (spread_shape[1], spread_shape[1] * spread_shape[2], spread_shape[4]) == (kv_heads, heads, size)
-    return source if is_repeat and size == width else x
+    given, (batch, heads, length, size) = shape_of(source, shapes, 4), shape_of(x, shapes, 4)
+    _, kv_heads, repeats, _, _ = shape_of(spread.outputs[0], shapes, 5)
+    # Exporters take the batch and the length from the source's own shape, which the analysis cannot always follow.
+    differ = any(isinstance(gap, int) and gap for gap in (batch - given[0], length - given[2]))
+    return source if (kv_heads, kv_heads * repeats, size) == (given[1], heads, given[3]) and not differ else x
 
 
-def _past_and_new(x: ir.Value, shapes: Shapes) -> tuple[ir.Value | None, ir.Value]:
+def _past_and_new(x: ir.Value) -> tuple[ir.Value | None, ir.Value]:
     node = producer(x, "Concat")
-    if node is None or len(node.inputs) != 2 or not shapes.has_rule(node) or axes_of(node, shapes) != (2,):
+    if node is None or len(node.inputs) != 2 or node.attributes.get_int("axis") not in (2, -2):
         return None, x
     past, new = _operands(node)
     return past, new
@@ -176,7 +177,7 @@ def ending_in(second: ir.Node, shapes: Shapes) -> FoundAttention:
     if order != (0, 1, 2, 3):
         keys = op.Transpose(keys, perm=order)
     else:
-        (past_key, key), (past_value, value) = _past_and_new(keys, shapes), _past_and_new(values, shapes)
+        (past_key, key), (past_value, value) = _past_and_new(keys), _past_and_new(values)
         if past_key and past_value:
             past, present, keys, values = (past_key, past_value), (keys, values), key, value
     result_type = shapes[second.outputs[0]].dtype

@@ -1,9 +1,9 @@
-"""Writes fused operators as basic ones, for a backend that fuses in its own way."""
+"""Writes fused operators as basic ones, and attention as a private one, for a backend that fuses in its own way."""
 
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
-from foxfire.passes.decompose import attention, einsum, fused, quantized  # noqa: F401
-from foxfire.passes.decompose.parts import RULES
+from foxfire.passes.decompose import attention, einsum, fused, quantized, rotary  # noqa: F401
+from foxfire.passes.decompose.parts import RULES, WIDENINGS
 from foxfire.passes.driver import Rewriter, remove_dead_code
 from foxfire.passes.picks import hoist_picks
 from foxfire.passes.simplifying import folding, no_ops, twins
@@ -14,14 +14,17 @@ __all__ = ["decompose"]
 def decompose(function: Function) -> Function:
     """A Function with the same answers, whose nodes keep their `origins`; `function` itself if nothing changes.
 
-    It reads no large weight. A node stays as it is unless its floats are float32 and its shapes are known to fit.
+    It reads no large weight. A node stays as it is unless it computes in float32 and its shapes are known to fit.
     """
-    kinds = {(node.domain, node.op_type) for graph in all_graphs(function.graph) for node in graph}
+    nodes = [node for graph in all_graphs(function.graph) for node in graph]
+    kinds, repeats_heads = {(node.domain, node.op_type) for node in nodes}, any(map(attention.repeats_heads, nodes))
     rules = [each for each in RULES if any(each.takes(*kind) for kind in kinds)]
-    if function.as_written or not rules:
+    if function.as_written or not (rules or repeats_heads):
         return function
     rewriter = Rewriter(copy_function(function))
-    if not rewriter.sweep(rules):
+    shares_heads = repeats_heads and attention.share_heads(rewriter)
+    rewriter.sweep(WIDENINGS)
+    if not rewriter.sweep(rules) and not shares_heads:
         return function
     result = rewriter.function
     rewriter.sweep([no_ops.skip_identity, folding.fold_constants(folding.Budget(result))])

@@ -75,7 +75,7 @@ def fused_matmul(fused: Fused) -> Replacement:
     return times(op.MatMul(*operands), fused.attribute("alpha", 1))
 
 
-@decomposition("SkipLayerNormalization SkipSimplifiedLayerNormalization")
+@decomposition("SkipLayerNormalization SkipSimplifiedLayerNormalization", takes_float16=True)
 def skip_layer_norm(fused: Fused) -> Replacement:
     require(not fused.needs(1, 2))
     is_centred = fused.node.op_type == "SkipLayerNormalization"

@@ -11,11 +11,14 @@ from foxfire.errors import FoxfireError
 from foxfire.graph.building import Builder
 from foxfire.graph.symbolic import Dim
 from foxfire.operators.calling import prepare
-from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used
+from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used, with_inputs
 
 MICROSOFT = "com.microsoft"
 RULES: list[Rule] = []
+# These go first, so that the others meet only float32.
+WIDENINGS: list[Rule] = []
 op = Builder(23)
+Build = Callable[["Fused"], Replacement]
 
 
 class KeptError(Exception):
@@ -55,12 +58,33 @@ class Fused:
         return any(is_used(value) for index, value in enumerate(self.node.outputs) if index in outputs)
 
 
-def decomposition(op_types: str, domain: str = MICROSOFT) -> Callable[[Callable[[Fused], Replacement]], Rule]:
-    def register(build: Callable[[Fused], Replacement]) -> Rule:
+def _in_float32(node: ir.Node, rewriter: Rewriter) -> Replacement:
+    """A float16 node between casts, which is how its kernel computes it."""
+
+    def is_half(value: ir.Value | None) -> bool:
+        return value is not None and rewriter.shapes[value].dtype == ir.DataType.FLOAT16
+
+    if not is_half(node.inputs[0]):
+        return None
+    wide = with_inputs(node, [op.Cast(each, to=ir.DataType.FLOAT) if is_half(each) else each for each in node.inputs])
+    results = zip(node.outputs, wide.outputs, strict=True)
+    return [op.Cast(new, to=ir.DataType.FLOAT16) if is_half(old) else new for old, new in results]
+
+
+def decomposition(
+    op_types: str, domain: str = MICROSOFT, *, needs_rule: bool = True, takes_float16: bool = False
+) -> Callable[[Build], Build]:
+    """Without `needs_rule`, the node's shapes may be unknown, and what replaces it must check them."""
+    if takes_float16:
+        WIDENINGS.append(Rule(_in_float32, tuple(op_types.split()), domain))
+
+    def register(build: Build) -> Build:
         def apply(node: ir.Node, rewriter: Rewriter) -> Replacement:
             shapes = rewriter.shapes
             dtypes = {shapes[value].dtype for value in (*node.inputs, *node.outputs) if value is not None}
-            if not shapes.has_rule(node) or any(t is None or (t.is_floating_point() and t != t.FLOAT) for t in dtypes):
+            if needs_rule and not shapes.has_rule(node):
+                return None
+            if any(t is None or (t.is_floating_point() and t != t.FLOAT) for t in dtypes):
                 return None
             if any(isinstance(guard.dim, int) and not guard.holds(guard.dim) for guard in shapes.guards(node)):
                 return None
@@ -71,7 +95,7 @@ def decomposition(op_types: str, domain: str = MICROSOFT) -> Callable[[Callable[
                 return None
 
         RULES.append(Rule(apply, tuple(op_types.split()), domain))
-        return RULES[-1]
+        return build
 
     return register
 

@@ -1,4 +1,4 @@
-"""Matrix products, direct convolution and attention: the blocking around the tile."""
+"""Matrix products, direct convolution and chained products: the blocking around the tile."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -93,7 +93,7 @@ class Block(NamedTuple):
     columns: Any
 
 
-def attention(
+def chained_products(
     k: Builder, chunk: Val, scratch: Val, *,
     queries: MatrixRows, keys: Factor, values: Factor, batch_dims: tuple[Val, ...], tiling: Tiling,
     weigh: Sweep, finish: Sweep, table: Val, scores: Block, mixed: Block, spare: Val,

@@ -82,9 +82,10 @@ def _fetch_ahead(k: Builder, ahead: Variable, pace: Val) -> None:
 
 
 def _tile(
-    k: Builder, given: TileArguments, first: Val, height: int, ahead: Variable, pace: Val, packing: int, vectors: int
+    k: Builder, given: TileArguments, first: Val, height: int, ahead: Variable, pace: Val, form: tuple[int, ...]
 ) -> None:
-    element, vector_bytes, panel_bytes = "float" if packing == 1 else "i32", k.lanes * WORD, k.target.panel_width * WORD
+    packing, vectors, panel_bytes = form
+    element, vector_bytes = "float" if packing == 1 else "i32", k.lanes * WORD
     places = [
         [given.out + (first + row) * given.out_stride + v * vector_bytes for v in range(vectors)]
         for row in range(height)
@@ -119,7 +120,7 @@ def _tile(
 
 
 def _rows_times_panel(k: Builder, *arguments: Any) -> None:
-    given, (packing, vectors) = TileArguments(*arguments[:-2]), arguments[-2:]
+    given, form = TileArguments(*arguments[:-3]), arguments[-3:]
     # Tiles of nearly equal height: a very short last one would wait on its few accumulators.
     tiles = (given.rows + TILE_ROWS - 1) // TILE_ROWS
     least, taller = given.rows // tiles, given.rows % tiles
@@ -129,18 +130,24 @@ def _rows_times_panel(k: Builder, *arguments: Any) -> None:
         rows = least + (tile < taller).to("i64")
         for height in range(1, TILE_ROWS + 1):
             with k.when(rows.eq(height)):
-                _tile(k, given, first.get(), height, ahead, pace, packing, vectors)
+                _tile(k, given, first.get(), height, ahead, pace, form)
         first.set(first.get() + rows)
 
 
-def tile_routines(target: Target, packing: int, columns: Dim) -> tuple[Routine, ...]:
-    """The routines for a panel of one vector, of two, and so on. Only those that `columns` can need are distinct."""
+def tile_routines(
+    target: Target, packing: int, columns: Dim | None, step_bytes: int | None = None
+) -> tuple[Routine, ...]:
+    """The routines for a panel of one vector, of two, and so on. Only those that `columns` can need are distinct.
+
+    `step_bytes` lead from one step of depth to the next, in a panel that is part of something wider.
+    """
     abi = tuple(TileArguments("ptr", "i64", "i64", "i64", "i64", "ptr", "ptr", "i64", "i64", "ptr", "i64"))
     widths = list(range(1, target.panel_vectors + 1))
     if isinstance(columns, int):
         last = (columns - 1) % target.panel_width // target.lanes + 1
         widths = [each if each == widths[-1] and columns > target.panel_width else last for each in widths]
-    return tuple(Routine(_rows_times_panel, abi, (packing, vectors)) for vectors in widths)
+    step_bytes = step_bytes or target.panel_width * WORD
+    return tuple(Routine(_rows_times_panel, abi, (packing, vectors, step_bytes)) for vectors in widths)
 
 
 def call_tile(k: Builder, routines: Sequence[Val], columns_left: Val, arguments: TileArguments) -> None:
