@@ -12,6 +12,7 @@ from foxfire.compiler.lower.emitter import Emitter
 from foxfire.compiler.lower.table import Lowerings
 from foxfire.compiler.run.arena import Arenas
 from foxfire.compiler.run.machine import Machine
+from foxfire.compiler.run.originals import Originals
 from foxfire.compiler.run.resources import Resources, weight_bytes
 from foxfire.graph.function import Function, origins
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
@@ -46,7 +47,8 @@ class CompiledBackend(ABC):
             reason = next(filter(None, map(reasons.get, origins(node))), None)
             is_emulated = reason and verdict.support is Support.NATIVE
             verdicts[node] = Verdict(Support.EMULATED, str(reason)) if is_emulated else verdict
-        return Assessment(verdicts, weight_bytes(lowered, self.machine))
+        copied_bytes = Originals(function, lowered, self.machine).copied_bytes()
+        return Assessment(verdicts, weight_bytes(lowered, self.machine) + copied_bytes)
 
     def lower(self, function: Function) -> LoweredGraph:
         new_emitter = functools.partial(self.new_emitter, may_read_weights=True)
@@ -57,4 +59,6 @@ class CompiledBackend(ABC):
         lowered = self.lower(rewritten)
         if rewritten is not function:
             keep_assumptions(function, lowered)
-        return CompiledFunction(lowered, rewritten, function, Resources(lowered, self.machine, self.arenas))
+        originals = Originals(function, lowered, self.machine)
+        resources = Resources(lowered, self.machine, self.arenas)
+        return CompiledFunction(lowered, rewritten, originals.function(resources), resources)

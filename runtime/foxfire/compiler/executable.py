@@ -55,11 +55,10 @@ class InterpretedFunction(_Runnable):
 class CompiledFunction(_Runnable):
     """`lowered` is of `function`, a rewrite of `given`, which is interpreted for inputs that have no plan."""
 
-    def __init__(self, lowered: LoweredGraph, function: Function, given: Function, resources: Resources) -> None:
+    def __init__(self, lowered: LoweredGraph, function: Function, given: Function | None, resources: Resources) -> None:
         emulates = any(isinstance(item, Emulation) for item in lowered.items)
         self._machine = machine = resources.machine
-        # With fixed shapes and only native steps there is one plan, and no other input.
-        self._given = given if emulates or lowered.readings else None
+        self._given = given
         self._sources = {} if machine.memory is HOST_MEMORY else _sources(lowered, function)
         super().__init__(function, Program(lowered, function, resources), machine.host_threads if emulates else 0)
 

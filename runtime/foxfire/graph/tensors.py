@@ -23,7 +23,12 @@ MAX_RANK = 32
 
 
 class DeferredTensor(ir.LazyTensor):
-    """Made on demand. Readers share one read-only array, which is freed when the last of them drops it."""
+    """Made on demand. Readers share one read-only array, which is freed when the last of them drops it.
+
+    It `holds_memory` unless what it is made from is in a file, or small.
+    """
+
+    holds_memory = True
 
     def __init__(self, make: Callable[[], Array], code: int, shape: Sequence[int]) -> None:
         held: Callable[[], Array | None] = type(None)
@@ -48,6 +53,11 @@ class AbsentTensor(DeferredTensor):
 
         super().__init__(refuse, code, shape)
         self.key = key
+
+
+def holds_memory(tensor: ir.TensorProtocol) -> bool:
+    """Whether keeping the tensor keeps a weight in memory, or more: the whole of a model that came as bytes."""
+    return tensor.holds_memory if isinstance(tensor, DeferredTensor) else is_large(tensor.shape.numpy())
 
 
 def constant_tensor(array: Array) -> ir.Tensor:
@@ -115,9 +125,11 @@ class TensorReader:
                 return AbsentTensor(code, shape, name, cause)
             elif not skipped:
                 return constant_tensor(_from_fields(proto, code, shape))
-            if skipped:
-                return AbsentTensor(code, shape, name)
-            return DeferredTensor(make, code, shape) if large else constant_tensor(make())
+            if not large:
+                return constant_tensor(make())
+            tensor = AbsentTensor(code, shape, name) if skipped else DeferredTensor(make, code, shape)
+            tensor.holds_memory = self._folder is None or not (external or SPAN_KEY in entries)
+            return tensor
         except FoxfireError as error:
             raise error.within(f"tensor {name!r}") from None
 

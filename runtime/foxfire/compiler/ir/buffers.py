@@ -1,8 +1,11 @@
 """The memory that steps read and write, with sizes that are symbolic until a run."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
 
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
@@ -15,9 +18,17 @@ class Buffer:
     size: Dim
 
 
+class Origin(NamedTuple):
+    """The model's `tensor` that a Constant holds all of. `restore` gives its bytes from the Constant's."""
+
+    tensor: ir.TensorProtocol
+    restore: Callable[[Array], Array]
+
+
 @dataclass(eq=False)
 class Constant(Buffer):
     make: Callable[[], Array]
+    origins: Sequence[Origin] = ()
 
 
 @dataclass(eq=False)

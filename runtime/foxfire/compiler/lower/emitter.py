@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from foxfire.compiler.ir.buffers import Buffer, typical
-from foxfire.compiler.ir.constants import constant_view, is_constant, reader
+from foxfire.compiler.ir.constants import constant_view, is_constant, reader, rearranged
 from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.steps import Item, Label, Step
 from foxfire.compiler.ir.terms import Term, load
@@ -91,7 +93,9 @@ class Emitter(ABC):
         if key in self._conversions:
             return self._conversions[key]
         if is_constant(view) and not view.is_broadcast:
-            self._conversions[key] = constant_view(key[1], view.shape, reader(view.permute(order)), order)
+            stored = view.permute(order)
+            origins = rearranged(stored, np.asarray) if key[1] == view.dtype else []
+            self._conversions[key] = constant_view(key[1], view.shape, reader(stored), order, origins)
         else:
             with self.shared():
                 self._conversions[key] = self.compute(load(view).cast(key[1]), view.shape, order)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.compiler.ir.buffers import Buffer, Constant, Derived, Imported
+from foxfire.compiler.ir.buffers import Buffer, Constant, Derived, Imported, Origin
 from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.steps import Export, LoweredGraph
 from foxfire.compiler.ir.terms import Term, constant, load, size_term
@@ -65,7 +65,7 @@ class Values:
 
     def _buffer(self, value: ir.Value, dtype: str, size: Dim) -> Buffer:
         if value.const_value is not None:
-            return Constant(size, value.const_value.numpy)
+            return Constant(size, value.const_value.numpy, [Origin(value.const_value, np.asarray)])
         if value in self._slots:
             return Imported(size, self._slots[value], dtype, self.shape(value))
         contents = self._shapes[value].contents

@@ -1,21 +1,24 @@
 """What a compiled Function computes with: its code and packed weights, and its device's machine and arenas."""
 
 import itertools
-from collections.abc import Iterable
+
+import numpy as np
 
 from foxfire.compiler.ir.buffers import Constant
 from foxfire.compiler.ir.steps import LoweredGraph, Step
 from foxfire.compiler.run.arena import Arenas
 from foxfire.compiler.run.machine import Block, Machine
-from foxfire.dtypes import numpy_type
+from foxfire.dtypes import Array, numpy_type
 
 
 def _steps(lowered: LoweredGraph) -> list[Step]:
     return [item for graph in lowered.all_graphs() for item in graph.items if isinstance(item, Step)]
 
 
-def _constants(steps: Iterable[Step]) -> list[Constant]:
-    return list(dict.fromkeys(each for step in steps for each in step.buffers if isinstance(each, Constant)))
+def constants_of(lowered: LoweredGraph) -> list[Constant]:
+    """Those that steps read, in order of use."""
+    buffers = (each for step in _steps(lowered) for each in step.buffers)
+    return list(dict.fromkeys(each for each in buffers if isinstance(each, Constant)))
 
 
 def _padded(constant: Constant, machine: Machine) -> int:
@@ -26,7 +29,7 @@ def _padded(constant: Constant, machine: Machine) -> int:
 def weight_bytes(lowered: LoweredGraph, machine: Machine) -> int:
     tensors = {id(tensor): tensor for graph in lowered.all_graphs() for tensor in graph.constants.values()}
     emulated = sum(tensor.size * numpy_type(tensor.dtype).itemsize for tensor in tensors.values())
-    return emulated + sum(_padded(each, machine) for each in _constants(_steps(lowered)))
+    return emulated + sum(_padded(each, machine) for each in constants_of(lowered))
 
 
 def place_constants(constants: list[Constant], machine: Machine) -> list[tuple[Block, int]]:
@@ -39,13 +42,19 @@ def place_constants(constants: list[Constant], machine: Machine) -> list[tuple[B
 class Resources:
     def __init__(self, lowered: LoweredGraph, machine: Machine, arenas: Arenas) -> None:
         self.machine, self.arenas = machine, arenas
-        steps = _steps(lowered)
-        self.code = machine.load(steps)
-        constants = _constants(steps)
+        self.code = machine.load(_steps(lowered))
+        constants = constants_of(lowered)
         self._weights = dict(zip(constants, place_constants(constants, machine), strict=True))
         for constant, (block, offset) in self._weights.items():
             machine.upload(constant.make(), block, offset)
-            del constant.make  # It may hold the unpacked weights.
+            del constant.make  # It may hold the unpacked weights, and so do the origins.
+            constant.origins = ()
+
+    def stored(self, constant: Constant) -> Array:
+        """The bytes of a constant. Only for a machine that computes in the host's memory."""
+        block, offset = self._weights[constant]
+        assert isinstance(constant.size, int)
+        return np.asarray(self.machine.as_tensor(block, "uint8", (offset + constant.size,)))[offset:]
 
     def address(self, constant: Constant) -> int:
         block, offset = self._weights[constant]

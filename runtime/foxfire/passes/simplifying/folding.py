@@ -16,7 +16,7 @@ from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError
 from foxfire.graph.extract import extract
 from foxfire.graph.function import Function, all_graphs, constant, reads, subgraphs
-from foxfire.graph.tensors import DeferredTensor, is_large
+from foxfire.graph.tensors import DeferredTensor, holds_memory, is_large
 from foxfire.operators.calling import bind
 from foxfire.operators.kit.facts import Shapes
 from foxfire.operators.record import is_matrix_product, never_fails, operator_of
@@ -41,6 +41,7 @@ class DerivedTensor(DeferredTensor):
     ) -> None:
         super().__init__(lambda: compute(*(each and each.numpy() for each in sources)).view(), code, shape)
         self.steps = steps_from(sources)
+        self.holds_memory = any(holds_memory(each) for each in sources if each is not None)
 
 
 def steps_from(sources: Sequence[ir.TensorProtocol | None]) -> int:

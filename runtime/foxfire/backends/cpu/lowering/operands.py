@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 from foxfire.backends.cpu.lowering.site import CpuSite
 from foxfire.backends.cpu.lowering.weights import Matrices, in_words
-from foxfire.compiler.ir.constants import constant_view, filled, reader
+from foxfire.compiler.ir.buffers import Origin
+from foxfire.compiler.ir.constants import constant_view, filled, reader, rearranged
 from foxfire.compiler.ir.terms import Term, constant, load, source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.rules.quantization import BYTES, saturated
@@ -209,9 +210,10 @@ class Operands:
         self._column_sums = emitter.once(
             ("column sums", codes, zeros), lambda: constant_view("int32", (sums.size,), lambda: sums)
         )
-        return Matrices(
-            emitter.once(("centred", codes, zeros), lambda: constant_view("int8", codes.shape, centred)), "int8x4"
-        )
+        points, sizes = read_zeros().reshape(shape).copy(), codes.shape  # type: ignore[arg-type]
+        origins = rearranged(codes, lambda stored: stored.reshape(sizes) + points)  # type: ignore[arg-type]
+        stored = emitter.once(("centred", codes, zeros), lambda: constant_view("int8", sizes, centred, origins=origins))
+        return Matrices(stored, "int8x4")
 
     def _codes(self, value: ir.Value | None, dtype: str) -> View:
         return self.site.emitter.once(("codes", value, dtype), lambda: self._unsigned_codes(value, dtype))
@@ -225,7 +227,9 @@ class Operands:
             return self.site.values.view(value)
         assert value.const_value is not None
         read = value.const_value.numpy
-        return constant_view("uint8", self.site.values.shape(value), lambda: read().astype(np.int8) + shift)
+        origins = [Origin(value.const_value, lambda stored: (stored.view(np.int8) - shift).astype(dtype))]
+        shape = self.site.values.shape(value)
+        return constant_view("uint8", shape, lambda: read().astype(np.int8) + shift, origins=origins)
 
     def matrices(self, arrange: Callable[[View], View]) -> Matrices:
         """`arrange` turns a view of the weights into [matrix, *taps, depth, column]."""

@@ -1,14 +1,15 @@
 """Packs constant right-hand sides into panels. Nothing is read until the model is compiled."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from foxfire.backends.cpu.codegen.panels import PackedPanels
-from foxfire.compiler.ir.buffers import Address
-from foxfire.compiler.ir.constants import constant_view, reader
+from foxfire.compiler.ir.buffers import Address, Origin
+from foxfire.compiler.ir.constants import constant_view, reader, rearranged
 from foxfire.compiler.ir.views import Shape, View
 from foxfire.dtypes import Array
 
@@ -45,6 +46,17 @@ def in_words(codes: Array, zeros: Array, packing: int) -> Array:
     return codes.reshape(len(codes), -1, packing, codes.shape[-1])
 
 
+def _unpacked(stored: Array, shape: tuple[int, ...], width: int, packing: int, nibbles: bool) -> Array:
+    """The codes, of this shape, that `pack` stored."""
+    count, *taps, depth, columns = shape
+    if nibbles:
+        pairs = stored.reshape(-1, width // 2)
+        stored = np.concatenate([pairs & 15, pairs >> 4], -1)
+    panels = -(-columns // width)
+    words = stored.reshape(count, panels, -1, width, packing).transpose(0, 2, 4, 1, 3)
+    return words.reshape(count, *taps, -1, panels * width)[..., :depth, :columns]
+
+
 def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
     """`batch_strides` count matrices."""
     form, read_codes = matrices.form or matrices.codes.dtype, reader(matrices.codes)
@@ -52,8 +64,10 @@ def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
     panels, packing = -(-columns // width), matrices.packing
     rows = math.prod(taps) * -(-depth // packing)
 
-    def stored(dtype: str, row_count: int, row_size: int, make: Callable[[], Array]) -> Address:
-        return constant_view(dtype, (count, panels, row_count, row_size), make).address
+    def stored(
+        dtype: str, row_count: int, row_size: int, make: Callable[[], Array], origins: Sequence[Origin] = ()
+    ) -> Address:
+        return constant_view(dtype, (count, panels, row_count, row_size), make, origins=origins).address
 
     def parameter(view: View | None) -> Address | None:
         if view is None:
@@ -75,9 +89,12 @@ def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
         return runs.reshape(count, panels, rows, packing, width).swapaxes(-1, -2)
 
     if packing > 1:
-        codes = stored(matrices.codes.dtype, rows, packing * width, words)
+        row_size, make = packing * width, words
     else:
-        codes = stored(matrices.codes.dtype, rows, *((width // 2, nibbles) if form == "uint4" else (width, plain)))
+        row_size, make = (width // 2, nibbles) if form == "uint4" else (width, plain)
+    shape = (count, *taps, depth, columns)
+    undo = functools.partial(_unpacked, shape=shape, width=width, packing=packing, nibbles=form == "uint4")
+    codes = stored(matrices.codes.dtype, rows, row_size, make, rearranged(matrices.codes, undo))
     strides = tuple(stride * panels for stride in batch_strides)
     block = (matrices.block or rows) if matrices.scales else None
     return PackedPanels(form, codes, rows, strides, parameter(matrices.zeros), parameter(matrices.scales), block)

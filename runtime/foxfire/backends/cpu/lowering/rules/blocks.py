@@ -1,5 +1,7 @@
 """MatMulNBits. codegen/blocks.py describes the method and the layouts."""
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,7 +16,8 @@ from foxfire.backends.cpu.lowering.operands import behind_cast
 from foxfire.backends.cpu.lowering.products import cut, matrix_rows
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.machine.calls import Fixed
-from foxfire.compiler.ir.constants import constant_view, reader
+from foxfire.compiler.ir.buffers import Origin
+from foxfire.compiler.ir.constants import constant_view, reader, rearranged
 from foxfire.compiler.ir.terms import source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import SINGLE, Anchor, Finish, require
@@ -54,6 +57,15 @@ def _interleaved(parts: list[Array], width: int) -> Array:
     return packed
 
 
+def _part_of(packed: Array, *, shape: tuple[int, int, int], width: int, start: int, item: int) -> Array:
+    """One part back from `_interleaved`, as [column, block, byte]. Each column has `start` bytes before it."""
+    columns, blocks, size = shape
+    by_block, items = packed.view(np.uint8).reshape(-(-columns // width), blocks, -1), -(-size // item)
+    part = by_block[..., start * width : (start + items * item) * width].reshape(-1, blocks, items, width, item)
+    whole = part.transpose(0, 3, 1, 2, 4).reshape(-1, blocks, items * item)
+    return np.ascontiguousarray(whole[:columns, :, :size]).view(packed.dtype)
+
+
 def _panels(codes: View, scales: View, zeros: View | None, groups: Groups, form: RowFormat, width: int) -> BlockPanels:
     columns, code_bytes = product(scales.shape) // groups.blocks, groups.per_block * form.group * form.bits // 8
     read_codes, read_scales, read_zeros = reader(codes), reader(scales), reader(zeros) if zeros else None
@@ -74,7 +86,13 @@ def _panels(codes: View, scales: View, zeros: View | None, groups: Groups, form:
     zero_type = None if zeros is None else "i8" if zeros.dtype == "uint8" else "float"
     weights = WeightFormat(TYPES[scales.dtype].stored, zero_type)
     panel_bytes = groups.blocks * width * (weights.header_bytes + code_bytes)
-    packed = constant_view("uint8", (-(-columns // width), panel_bytes), make)
+
+    def origins(part: View, start: int, item: int) -> list[Origin]:
+        sizes = (columns, groups.blocks, product(part.shape) * part.itemsize // (columns * groups.blocks))
+        return rearranged(part, functools.partial(_part_of, shape=sizes, width=width, start=start, item=item))
+
+    parts = [*origins(scales, 0, scales.itemsize), *origins(codes, weights.header_bytes, WORD)]
+    packed = constant_view("uint8", (-(-columns // width), panel_bytes), make, origins=parts)
     return BlockPanels(packed.address, panel_bytes, kernels.panel_routine(form, weights))
 
 
