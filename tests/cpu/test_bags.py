@@ -111,3 +111,9 @@ def test_gather_and_sum(target, rng, entry, rank, axes, keepdims):
     for index in (ROWS, -ROWS - 1):
         with refused(Status.INVALID_VALUE, "'gather'", f"index {index} "):
             compiled.run({"indices": np.full([2] * rank, index)})
+
+
+def test_a_long_bag_does_not_drift(target):
+    compiled = Compiled(gather_and_sum(np.full((ROWS, 5), 0.1, np.float32), 2, [1], 0), target)
+    (sums,) = compiled.run({"indices": np.zeros((2, 300_001), np.int64)})
+    np.testing.assert_allclose(sums, np.full((2, 5), 30_000.1), rtol=2e-5)

@@ -90,9 +90,18 @@ def test_winograd_lets_no_value_leave_its_windows(target, rng, shape, attributes
 MADE_FILTERS = {
     "ones": lambda rng, shape: np.ones(shape),
     "integers": lambda rng, shape: rng.integers(-1000, 1000, shape),
+    "large integers": lambda rng, shape: rng.integers(-70_000, 70_000, shape),
     "dyadic": lambda rng, shape: rng.integers(1, 200, shape) / 1024,
     "one tap": lambda rng, shape: np.eye(np.prod(shape[1:]))[: shape[0]].reshape(shape) * np.float32(0.3),
 }
+
+
+def test_equal_windows_compare_as_equal(target, rng):
+    body = "c = Conv(x, w) r = Relu(c) p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(r) y = Equal(r, p)"
+    compiled = Compiled(
+        parse_model(f"g (float[1,32,14,14] x) => (y) {{ {body} }}", w=normal(rng, 32, 32, 3, 3)), target
+    )
+    assert compiled.run({"x": np.ones((1, 32, 14, 14), np.float32)})[0].all()
 
 
 @pytest.mark.parametrize("make", MADE_FILTERS.values(), ids=MADE_FILTERS)

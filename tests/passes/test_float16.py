@@ -50,6 +50,8 @@ NORMALISATIONS = {
         "q = Mul(x, x) w = Cast<to=1>(q) v = ReduceMean(w, last) s = Sqrt(v) r = Cast<to=10>(s) y = Div(x, r)",
         2,
     ),
+    "through a cast to the same type": (f"q = Mul(x, x) c = Cast<to=10>(q) v = ReduceMean(c, last) {ROOT}", 2),
+    "through CastLike": (f"q = Mul(x, x) c = CastLike(q, x) v = ReduceMean(c, last) {ROOT}", 2),
     "of a constant, which is folded": (f"q = Mul(stored, stored) v = ReduceMean(q, last) {ROOT}", 2),
     "after an operator without a schema": (
         f"t = com.microsoft.FusedMatMul(x, same_again) q = Mul(t, t) v = ReduceMean(q, last) {ROOT}",

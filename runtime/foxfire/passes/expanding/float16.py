@@ -32,7 +32,8 @@ def carry_float32(rewriter: Rewriter) -> None:
         continues_chain = any(value in unrounded for value in halves)
         leads_on = not computed_with.isdisjoint(node.outputs)
         if _moves(node):  # Never at the price of widening a table or a cache.
-            is_cheap = all(value in unrounded or small_constant(value) is not None for value in halves)
+            moved = halves[:1] if _is_idle_cast(node) else halves
+            is_cheap = all(value in unrounded or small_constant(value) is not None for value in moved)
             widens = continues_chain and leads_on and is_cheap
         else:
             widens = _computes(node) and (continues_chain or (leads_on and not _widens_exactly(node)))
@@ -63,7 +64,8 @@ def _in_float32(node: ir.Node, unrounded: dict[ir.Value, ir.Value]) -> list[ir.V
             return value
         return unrounded.get(value) or op.Cast(value, to=_SINGLE)
 
-    results = list(with_inputs(node, [widened(value) for value in node.inputs]).outputs)
+    inputs = [widened(value) for value in node.inputs]
+    results = [op.Identity(inputs[0])] if _is_idle_cast(node) else list(with_inputs(node, inputs).outputs)
     for index, value in enumerate(node.outputs):
         if value.dtype == _HALF:
             unrounded[value] = results[index]
@@ -82,7 +84,16 @@ def _values_computed_with(nodes: list[ir.Node]) -> set[ir.Value | None]:
 
 def _moves(node: ir.Node) -> bool:
     is_movement = operator_of(node).has(Trait.MOVEMENT, Trait.RESAMPLING) or is_operator(node, "Dropout")
-    return is_movement and node.outputs[0].dtype == _HALF
+    return (is_movement or _is_idle_cast(node)) and node.outputs[0].dtype == _HALF
+
+
+def _is_cast(node: ir.Node) -> bool:
+    return Trait.CONVERSION | Trait.ELEMENTWISE in operator_of(node).traits
+
+
+def _is_idle_cast(node: ir.Node) -> bool:
+    """Exporters write one for each `x.to(dtype)`, even where x has that type."""
+    return _is_cast(node) and all(value is not None and value.dtype == _HALF for value in (*node.inputs, *node.outputs))
 
 
 def _computes(node: ir.Node) -> bool:
@@ -97,8 +108,7 @@ def _computes(node: ir.Node) -> bool:
 
 
 def _widens_exactly(node: ir.Node) -> bool:
-    is_cast = Trait.CONVERSION | Trait.ELEMENTWISE in operator_of(node).traits
-    return is_cast and node.outputs[0].dtype in (_SINGLE, ir.DataType.DOUBLE)
+    return _is_cast(node) and node.outputs[0].dtype in (_SINGLE, ir.DataType.DOUBLE)
 
 
 def _without_those_that_make_weights(nodes: list[ir.Node]) -> list[ir.Node]:

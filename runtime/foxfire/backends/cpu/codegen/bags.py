@@ -10,6 +10,8 @@ EDGE_BYTES = 8
 _LINE = 64
 # How many cache lines are on their way at once.
 _LINES_AHEAD = 48
+# A longer bag is summed in runs of this many rows, or its total would drift.
+_RUN = 512
 
 
 class Column(NamedTuple):
@@ -42,6 +44,11 @@ class Table(NamedTuple):
     @property
     def bits(self) -> int:
         return 4 if self.element == "uint4" else 8 * TYPES[self.element].size
+
+    @property
+    def held(self) -> str:
+        """The type of a sum."""
+        return "double" if self.element == "float64" else "float"
 
     def load(self, address: Val, lanes: int) -> Val:
         if self.element != "uint4":
@@ -77,6 +84,10 @@ def edges_of_offsets(
         k.store(out + bag * EDGE_BYTES, edge.get())
 
 
+def _vector_widths(k: Builder, width: int) -> list[int]:
+    return [min(k.lanes, width - start) for start in range(0, width, k.lanes)]
+
+
 class Lookup(NamedTuple):
     """Indices count from the end too if they `wrap`. With `rounds`, a sum is rounded to float16 after every term."""
 
@@ -105,8 +116,17 @@ class Lookup(NamedTuple):
 
     def sums(self, k: Builder, first: Val, stop: Val, column: Val, width: int) -> list[Variable]:
         """Over the places from `first` to `stop`, for `width` columns, a vector at a time."""
-        table, held = self.table, "double" if self.table.element == "float64" else "float"
-        widths = [min(k.lanes, width - start) for start in range(0, width, k.lanes)]
+        if self.rounds:
+            return self._run_sums(k, first, stop, column, width)
+        totals = [k.variable(k.constant(0, self.table.held, lanes)) for lanes in _vector_widths(k, width)]
+        with k.loop(first, stop, _RUN) as start:
+            parts = self._run_sums(k, start, k.min(start + _RUN, stop), column, width)
+            for total, part in zip(totals, parts, strict=True):
+                total.set(total.get() + part.get())
+        return totals
+
+    def _run_sums(self, k: Builder, first: Val, stop: Val, column: Val, width: int) -> list[Variable]:
+        table, held, widths = self.table, self.table.held, _vector_widths(k, width)
         totals = [k.variable(k.constant(0, held, lanes)) for lanes in widths]
         with k.loop(first, stop) as place:
             self._fetch_ahead(k, place, column, width)

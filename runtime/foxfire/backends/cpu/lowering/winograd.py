@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx_ir as ir
 
 from foxfire.backends.cpu.codegen import winograd
 from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK
@@ -21,7 +22,10 @@ from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import ceil_div, maximum, minimum, product
+from foxfire.operators.kit.facts import Shapes
 from foxfire.operators.kit.parameters import Window
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 
 # With fewer channels the transforms cost what the products save.
 _LEAST_CHANNELS = 32
@@ -38,6 +42,17 @@ _FINEST_STEP = 2.0**-20
 _SAMPLE = 64
 
 
+def _is_compared(result: ir.Value, shapes: Shapes) -> bool:
+    """Whether it reaches a comparison before another product. Equal windows must then give equal sums."""
+    values, seen = [result], set[ir.Node]()
+    while values:
+        for node in values.pop().consumers():
+            if node not in seen and not operator_of(node).has(Trait.PRODUCT, Trait.MEASUREMENT):
+                seen.add(node)
+                values += node.outputs
+    return any(shapes[node.outputs[0]].dtype == ir.DataType.BOOL for node in seen)
+
+
 def choose(site: CpuSite, found: Window) -> Scheme | None:
     """The choice never depends on the batch, so neither does a row's result."""
     channels, filters, pixels = site.shape()[1], site.out_shape[1], product(site.out_shape[2:])
@@ -46,6 +61,8 @@ def choose(site: CpuSite, found: Window) -> Scheme | None:
         return None
     if min(channels, filters) < _LEAST_CHANNELS or channels % site.emitter.target.lanes:
         return None
+    if _is_compared(site.node.outputs[0], site.shapes):
+        return None
     if found.kernel in ((3,), (5,)):
         return (Filtering(4, 3) if found.kernel == (3,) else Filtering(2, 5),)
     is_small = pixels <= _SMALL_MAP if isinstance(pixels, int) else channels >= _CHANNELS_OF_SMALL_MAPS
@@ -53,9 +70,9 @@ def choose(site: CpuSite, found: Window) -> Scheme | None:
 
 
 def _are_dyadic(filters: Array) -> Array:
-    """For each filter, whether its weights are small integers times one power of two."""
+    """For each filter, whether its weights are integers, or small ones times one power of two."""
     _, exponents = np.frexp(np.abs(filters).max(1, keepdims=True))
-    steps = filters / np.maximum(np.ldexp(_FINEST_SHARE, exponents), _FINEST_STEP)
+    steps = filters / np.clip(np.ldexp(_FINEST_SHARE, exponents), _FINEST_STEP, 1)
     return (steps == np.rint(steps)).all(1)
 
 
