@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from benchmarks import runners
-from benchmarks.chart import bar_chart
+from benchmarks.chart import speed_chart
 from benchmarks.common import CONTROL, against, hardware, interleave, markdown_table
 from benchmarks.models import GROUPS, MODELS, Model
 from benchmarks.models.exact import exact_answer
@@ -85,9 +85,9 @@ def case_table(results: Sequence[Result], targets: bool) -> str:
     for result in results:
         times, ratio = result.milliseconds, result.ratios["onnxruntime"]
         target = against(ratio, at_least=MODELS[result.model].cases.get(result.case) if targets else None)
-        row = [result.label, result.threads, f"{times['foxfire']:.1f}", f"{times['onnxruntime']:.1f}"]
+        row = [result.label, result.threads, f"{times['foxfire']:.2f}", f"{times['onnxruntime']:.2f}"]
         row += [f"{ratio:.2f}", target]
-        row += [f"{times['openvino']:.1f}", f"{result.ratios['openvino']:.2f}"] if "openvino" in times else ["", ""]
+        row += [f"{times['openvino']:.2f}", f"{result.ratios['openvino']:.2f}"] if "openvino" in times else ["", ""]
         rows.append([*row, f"{result.control:.2f}", f"{result.error:.0e}"])
     return markdown_table(headings, rows)
 
@@ -108,14 +108,6 @@ def mean_table(results: Sequence[Result], targets: bool) -> str:
             row[-2:] = [f"{mean:.2f}", against(mean, at_least=target)]
         rows.append(row)
     return markdown_table(["geometric mean", "threads", "ONNX Runtime", "target", "faster peer", "target"], rows)
-
-
-def chart(results: Sequence[Result]) -> str:
-    rows: dict[str, list[float]] = {}
-    for result in results:
-        rows.setdefault(result.label, []).append(result.ratios["onnxruntime"])
-    series = [f"{n} thread{'s' * (n > 1)}" for n in dict.fromkeys(result.threads for result in results)]
-    return bar_chart("Speed relative to ONNX Runtime (longer is faster)", series, rows)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -161,8 +153,9 @@ def main(
     click.echo(report)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.with_suffix(".md").write_text(report + "\n")
-    output.with_suffix(".svg").write_text(chart(results))
-    output.with_suffix(".json").write_text(json.dumps({"setting": setting, "results": [*map(asdict, results)]}))
+    saved = [*map(asdict, results)]
+    output.with_suffix(".svg").write_text(speed_chart(saved))
+    output.with_suffix(".json").write_text(json.dumps({"setting": setting, "results": saved}))
 
 
 if __name__ == "__main__":

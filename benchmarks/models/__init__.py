@@ -12,12 +12,16 @@ import numpy as np
 
 from foxfire.dtypes import Array
 
+Feed = dict[str, Array]
+Cases = dict[str, Feed]
+
 
 @dataclass(frozen=True)
 class Model:
     """`cases` are the inputs that are timed, each with its target: ONNX Runtime's time over Foxfire's.
 
     Answers are checked against ONNX Runtime's or, for a model that `magnifies_rounding`, against those in float64.
+    A model with a `source` is made from that one's file.
     """
 
     name: str
@@ -25,6 +29,7 @@ class Model:
     cases: dict[str, float]
     tolerance: float = 1e-4
     magnifies_rounding: bool = False
+    source: str = ""
 
     @property
     def file(self) -> Path:
@@ -38,13 +43,23 @@ class Model:
             raise FileNotFoundError(f"{self.file} is missing; build it with: python -m benchmarks.models {self.name}")
         return self.file
 
-    def feed(self, case: str) -> dict[str, Array]:
+    def feed(self, case: str) -> Feed:
         with np.load(self.path.with_name(f"{case}.npz")) as arrays:
             return dict(arrays)
 
 
-# The least geometric mean of each group. Nothing is tuned on the held-out models, and CI does not build them.
-GROUPS = {"core": 1.15, "families": 1.0, "held-out": 1.0}
+# The least geometric mean of each group. Nothing is tuned on, or profiled with, the two held-out groups.
+GROUPS = {"core": 1.15, "families": 1.0, "held-out": 1.0, "wide": 1.35, "wide-held-out": 1.35}
+# Those that CI builds, and that the tests check.
+TESTED_GROUPS = ("core", "families", "wide", "wide-held-out")
+
+# As for minilm-int8 below; and float16 has three digits.
+_OF_8_BITS, _OF_FLOAT16 = 0.1, 1e-2
+
+
+def _wide(names: str, group: str = "wide", tolerance: float = 1e-4, source: str = "") -> list[Model]:
+    return [Model(name, group, {"b1": 0.9}, tolerance, source=source) for name in names.split()]
+
 
 MODELS = {
     model.name: model
@@ -64,6 +79,15 @@ MODELS = {
         Model("mobilenet", "families", {"b1": 0.7}),
         Model("wav2vec2", "held-out", {"2s": 0.7}),
         Model("dinov2-small", "held-out", {"b1": 0.7}),
+        *_wide("bit mobilenet-v2 mobilenet-v3 convnext regnet efficientnet unet swin deberta sampler voice-detector"),
+        *_wide("yolo"),
+        *_wide("yolo-suppressed", source="yolo"),
+        *_wide("yolo-float16", tolerance=_OF_FLOAT16, source="yolo"),
+        *_wide("yolo-qdq yolo-qlinear", tolerance=_OF_8_BITS, source="yolo"),
+        *_wide("mobilenet-qdq mobilenet-qlinear", tolerance=_OF_8_BITS, source="mobilenet-v2"),
+        *_wide("segformer mobilevit convnext-v2 shufflenet restyler conformer", "wide-held-out"),
+        *_wide("shufflenet-qdq", "wide-held-out", _OF_8_BITS, source="shufflenet"),
+        *_wide("regnet-qlinear", "wide-held-out", _OF_8_BITS, source="regnet"),
     )
 }
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 import click
 import numpy as np
 
-from benchmarks.models import DECODERS, ENCODERS, GROUPS, MODELS, Model
+from benchmarks.models import DECODERS, ENCODERS, GROUPS, MODELS, TESTED_GROUPS, Model
 
 
 def build(model: Model) -> None:
     from benchmarks.models.recipes import RECIPES  # PyTorch is needed only when a model is missing.
 
+    if model.source and not MODELS[model.source].file.exists():
+        build(MODELS[model.source])
     model.file.parent.mkdir(parents=True, exist_ok=True)
     draft = model.file.with_name("draft.onnx")
     with warnings.catch_warnings(action="ignore"):  # Tracing warns of every Python branch that it passes.
@@ -22,9 +24,9 @@ def build(model: Model) -> None:
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice([*GROUPS, "decoders", "encoders", *MODELS, *DECODERS, *ENCODERS]))
 def main(names: Sequence[str]) -> None:
-    """Build the named models and groups that the cache lacks; by default, all but the held-out ones."""
+    """Build the named models and groups that the cache lacks; by default, those that the tests need."""
     for model in (MODELS | DECODERS | ENCODERS).values():
-        if {model.name, model.group} & set(names or ("core", "families", "decoders", "encoders")):
+        if {model.name, model.group} & set(names or (*TESTED_GROUPS, "decoders", "encoders")):
             if not model.file.exists():
                 build(model)
             click.echo(model.file)

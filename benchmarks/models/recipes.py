@@ -20,10 +20,10 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.constants import HF_HUB_CACHE
 from safetensors.torch import load_file
 
+from benchmarks.models import Cases, Feed
 from benchmarks.models.inputs import SAMPLE_RATE, images, passage, sound
+from benchmarks.models.seeded import recipes as seeded
 
-Feed = dict[str, np.ndarray]
-Cases = dict[str, Feed]
 Axes = dict[int, str]
 BATCH = {0: "batch"}
 SEQUENCE = {0: "batch", 1: "sequence"}
@@ -285,4 +285,5 @@ RECIPES: dict[str, Callable[[Path], Cases]] = {
     "minilm-reranker": reranker,
     "smollm2-int4": partial(genai_decoder, repo=SMOLLM2, precision="int4"),
     "smollm2-float32": partial(genai_decoder, repo=SMOLLM2, precision="fp32"),
+    **seeded.RECIPES,
 }

@@ -18,8 +18,9 @@ pytestmark = pytest.mark.models
 OTHER_SHAPES = {
     "detr": [images(2, 192, 128)],
     "mobilenet": [images(3)],
+    "unet": [images(2, 32, 64)],
 }
-WHOLE = [name for name, model in MODELS.items() if model.group != "held-out" and not model.magnifies_rounding]
+WHOLE = [name for name, model in MODELS.items() if model.group in ("core", "families") and not model.magnifies_rounding]
 
 
 def both(name, backend):
@@ -32,6 +33,11 @@ def test_model_matches_onnxruntime(name, backend):
     model, (ours, oracle) = MODELS[name], both(name, backend)
     for feed in [*map(model.feed, model.cases), *OTHER_SHAPES.get(name, [])]:
         assert relative_error(ours(feed), oracle(feed)) <= model.tolerance
+
+
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.group.startswith("wide")])
+def test_the_wide_set_matches_onnxruntime(name):
+    test_model_matches_onnxruntime(name, "cpu")
 
 
 def test_a_voice_matches_onnxruntime_in_each_half(backend):

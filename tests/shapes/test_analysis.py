@@ -80,7 +80,7 @@ def test_random_graphs_are_described_truly(seed):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.group != "held-out"])
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.group in ("core", "families")])
 def test_only_data_makes_a_dimension_unknown_in_real_models(name):
     function = load(MODELS[name].path, weights=False)
     shapes = analyze(function)
