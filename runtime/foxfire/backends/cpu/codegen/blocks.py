@@ -29,7 +29,7 @@ LONGEST_GROUP = 32
 _LARGEST_CODE = 127
 _SUMS_STRIDE = COLUMN_BLOCK * WORD
 # Far enough to cover the wait for memory. Weights lie in order of use, so this runs on into the next product's.
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 6 << 10
 # Fewer than other tiles have, which leaves registers for unpacking the codes.
 _INTEGER_TILE_ROWS = 4
 # More float rows than this share one widening of the weights, through scratch memory.
@@ -195,7 +195,8 @@ class _Group:
         """[row][vector]: each row's start, plus its products with the weights."""
         k, shifts = self.k, self.form.shifts
         sums = [[k.variable(start) for _ in self.vectors] for start in starts]
-        for word in k.each(self.words, unroll_up_to=8 // shifts):
+        # Unrolled, plain additions of integers would be regrouped by LLVM into more sums than there are registers.
+        for word in k.each(self.words, unroll_up_to=8 // shifts if k.target.has_vnni else 1):
             for shift in range(shifts):
                 vectors = weights(word, shift)
                 for entry, totals in zip(entries, sums, strict=True):

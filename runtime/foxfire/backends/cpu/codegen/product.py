@@ -11,6 +11,7 @@ from foxfire.backends.cpu.machine.builder import Builder, Index, Val
 from foxfire.backends.cpu.machine.target import Target
 
 _SLICE_BYTES = 24 << 10
+_FEW_ROWS, _NEAR_BYTES = 3, 2048
 # Columns summed in scratch before the epilogue takes them.
 COLUMN_BLOCK = 64
 
@@ -52,6 +53,10 @@ class Factor(NamedTuple):
             goes_deeper = (panel + 1).eq(count) & (end < self.depth * taps)
             next_position = k.select(goes_deeper, end, k.select((panel + 1).eq(count), 0, part.position))
             upcoming = Slice(origin, k.select(goes_deeper, first, part.panel + 1), next_position, 0)
+            ahead = self.panels.locate(k, upcoming)
+            if width == COLUMN_BLOCK and self.panels.step_bytes(k) == width * WORD:
+                # The slices are one unbroken stream, which few rows read fastest if it is fetched only just ahead.
+                ahead = k.select(row_count <= _FEW_ROWS, self.panels.locate(k, part) + _NEAR_BYTES, ahead)
             arguments = TileArguments(
                 table=table + tap * row_count * 8,
                 rows=row_count,
@@ -62,7 +67,7 @@ class Factor(NamedTuple):
                 out=out[0] + panel * (width * WORD),
                 out_stride=out[1],
                 resume=part.position,
-                ahead=self.panels.locate(k, upcoming),
+                ahead=ahead,
                 ahead_bytes=self.panels.step_bytes(k),
             )
             call_tile(k, self.tiles, k.value(columns[1]) - panel * width, arguments)
