@@ -11,7 +11,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench bench-wide bench-costs image clean
+.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench bench-wide bench-costs bench-text image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -73,6 +73,9 @@ bench-costs: models ## Decoding, loading, memory, overheads, lookups and the int
 	$(FULL)/python -m benchmarks.embeddings
 	$(FULL)/python -m benchmarks.interpreter
 	$(FULL)/python -m benchmarks.loading
+
+bench-text: models ## Reranking, embeddings and generation beside ONNX Runtime
+	$(FULL)/python -m benchmarks.text
 
 image: .venv/installed ## Build the Dockerfile with buildah, and get an inference from it (as root)
 	$(BIN)/python deploy/check_image.py

@@ -112,7 +112,7 @@ class HostManager:
             carrying = carry(function, carried)
             placement = self._reserve(carrying.function, plan, token)
             partitions = [
-                CompiledPartition.compile(index, partition.piece.function, partition.devices)
+                CompiledPartition.compile(index, partition.piece.function, partition.devices, placement.packed)
                 for index, partition in enumerate(placement.partitions)
             ]
             batcher = _batcher(batching, carrying, placement.report)

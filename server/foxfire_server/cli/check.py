@@ -169,6 +169,8 @@ def show_report(report: Report, summary: bool) -> None:
         click.echo(f"Memory: {describe_size(report.memory_bytes)}.")
         reason = printable(report.batching_reason)
         click.echo("Requests can be batched." if report.batchable else f"Requests are not batched: {reason}.")
+        if report.unpadded_outputs:
+            click.echo(f"Padding is skipped for: {printable(', '.join(report.unpadded_outputs))}.")
 
 
 def _describe(node: NodeReport) -> tuple[object, ...]:

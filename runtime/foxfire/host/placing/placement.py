@@ -12,12 +12,14 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, needed_nodes, origins
 from foxfire.host.devices.device import DeviceManager, Footprint
 from foxfire.host.placing.filling import Devices, Partition
+from foxfire.host.placing.packing import packed_form
 from foxfire.host.placing.partitioner import Partitioner
 from foxfire.host.placing.pieces import Cutter
 from foxfire.host.placing.plan import Plan
 from foxfire.host.placing.survey import Fate, Survey
 from foxfire.operators.engine import RUNTIME
 from foxfire.passes import optimize
+from foxfire.passes.packing import PackedForm
 from foxfire.report import NodeReport, PartitionReport, Report, Support
 
 _WORST_FIRST = (Support.UNSUPPORTED, Support.EMULATED, Support.NATIVE)
@@ -29,6 +31,7 @@ class Placement:
     report: Report
     partitions: Sequence[Partition] = ()
     footprints: Mapping[DeviceManager, Footprint] = field(default_factory=dict)
+    packed: PackedForm | None = None
 
 
 def place(function: Function, devices: Devices, plan: Plan) -> Placement:
@@ -46,9 +49,10 @@ def place(function: Function, devices: Devices, plan: Plan) -> Placement:
     memory = sum(each.total for each in footprints.values() or [cutter.footprint(cutter.whole, devices[0])])
     obstacle = why_not_batchable(cutter.function)
     reports = _report_partitions(cutter, partitions)
-    return Placement(
-        Report(status, message, nodes, reports, memory, not obstacle, obstacle or ""), partitions, footprints
-    )
+    packed = packed_form(cutter, partitions)
+    unpadded = tuple(packed.packing.outputs) if packed else ()
+    report = Report(status, message, nodes, reports, memory, not obstacle, obstacle or "", unpadded)
+    return Placement(report, partitions, footprints, packed)
 
 
 def _optimize(function: Function, originals: Mapping[str, ir.Node], devices: Devices, plan: Plan) -> Function:

@@ -7,6 +7,8 @@ from foxfire.backends.protocol import Executable
 from foxfire.graph.function import Function
 from foxfire.host.binder import Binder
 from foxfire.host.devices.device import DeviceManager
+from foxfire.host.running.skipping import PaddingSkipper
+from foxfire.passes.packing import PackedForm
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +22,13 @@ class CompiledPartition:
     binder: Binder
 
     @classmethod
-    def compile(cls, index: int, function: Function, devices: Iterable[DeviceManager]) -> "CompiledPartition":
+    def compile(
+        cls, index: int, function: Function, devices: Iterable[DeviceManager], packed: PackedForm | None = None
+    ) -> "CompiledPartition":
         inputs, outputs = (tuple(spec.name for spec in specs) for specs in (function.inputs, function.outputs))
-        executables = {device: device.backend.compile(function) for device in devices}
+        executables = {device: device.backend.compile(packed.function if packed else function) for device in devices}
+        if packed is not None:
+            executables = {device: PaddingSkipper(both, packed.packing) for device, both in executables.items()}
         return cls(index, inputs, outputs, executables, Binder(function.inputs, function.outputs, {}))
 
     def idle_device(self, pinned: DeviceManager | None = None) -> DeviceManager | None:

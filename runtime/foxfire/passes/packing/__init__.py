@@ -1,0 +1,62 @@
+"""Gives a model of texts a second way to its outputs, which computes only the positions that its mask keeps.
+
+Both ways are one Function, so that they share their weights. A run takes one by the outputs that it asks for.
+"""
+
+import onnx_ir as ir
+
+from foxfire.analysis.padding.batches import TextBatch
+from foxfire.analysis.padding.proof import Proof
+from foxfire.graph.copying import copy_function
+from foxfire.graph.function import Function
+from foxfire.graph.symbolic import Expr, symbols_of
+from foxfire.operators.kit.facts import Guard, Shapes
+from foxfire.passes.attention import attention_at
+from foxfire.passes.attention.found import private
+from foxfire.passes.decompose import decompose
+from foxfire.passes.driver import Replacement, Rewriter
+from foxfire.passes.packing.joining import join
+from foxfire.passes.packing.recipe import PackedForm
+from foxfire.passes.simplifying import twins
+
+__all__ = ["PackedForm", "with_packed_form"]
+
+
+def with_packed_form(function: Function) -> PackedForm | None:
+    """None if no output is proved to be free of the masked positions. It reads no large weight."""
+    if function.as_written or not any(node.op_type.endswith(("Softmax", "Attention")) for node in function.graph):
+        return None
+    if not TextBatch.fits(function):
+        return None
+    rewriter = Rewriter(copy_function(decompose(function)))
+    before = TextBatch.of(rewriter.function)
+    guards = _guards(before)
+    rewriter.replace_together(_as_primitives(rewriter.function.graph, before.shapes))
+    twins.merge_twins(rewriter)
+    batch = TextBatch.of(rewriter.function)
+    guards += _guards(batch)
+    mask = batch.mask()
+    sizes = [dim for dim in (batch.rows, batch.length) if isinstance(dim, Expr)]
+    if mask is None or not symbols_of(*(guard.dim for guard in guards)) <= {*sizes}:
+        return None
+    proof = Proof(batch, mask)
+    return join(function, proof, guards) if proof.outputs() else None
+
+
+def _guards(batch: TextBatch) -> list[Guard]:
+    return [guard for node in batch.function.graph for guard in batch.shapes.guards(node)]
+
+
+def _as_primitives(graph: ir.Graph, shapes: Shapes) -> dict[ir.Node, Replacement]:
+    """Each attention without a cache as one node, whatever its dialect.
+
+    That differs from the model where a query sees no key, but the conditions of a packed run rule this out.
+    """
+    replacements: dict[ir.Node, Replacement] = {}
+    for node in graph:
+        found = attention_at(node, shapes) if len(node.outputs) == 1 else None
+        if found is None or found.past or found.cos or found.key_lengths or found.last_keys:
+            continue
+        inputs = *found.by_head(), None, None, found.sinks, *found.masks
+        replacements[node] = found.as_result(private.BatchedAttention(*inputs, **found.scoring))
+    return replacements
