@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from foxfire.backends.cpu.codegen.attention.keys import Angles, Heads, LaidOutKeys, PagedKeys, Panel, copy_row
+from foxfire.backends.cpu.codegen.attention.keys import Angles, Heads, LaidOutKeys, PagedKeys, Panel, Segment, copy_row
 from foxfire.backends.cpu.codegen.attention.spans import Span, span_at
-from foxfire.backends.cpu.codegen.sweep import Sweep, columns
+from foxfire.backends.cpu.codegen.sweep import Sweep
 from foxfire.backends.cpu.codegen.tile import WORD, TileArguments, call_tile
 from foxfire.backends.cpu.codegen.vector_math import exp_nonpositive
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
@@ -69,6 +69,13 @@ def _shift(k: Builder, peak: Val) -> Val:
     return k.select(peak.eq(-math.inf), 0.0, peak)
 
 
+def _on_one_scale(k: Builder, first: Val, second: Val) -> tuple[Val, Val, Val]:
+    """The higher of two scores, and the weight of each relative to that."""
+    peak = k.max(first, second)
+    weights = exp_nonpositive(k.vector([first, second]) - _shift(k, peak))
+    return peak, weights.shuffle([0]), weights.shuffle([1])
+
+
 class _Block:
     """The rows of one span and one head of keys, and the running totals of their parts."""
 
@@ -82,7 +89,7 @@ class _Block:
         self.end_key = k.max(self.first_key, k.min(span.key_count, span.place + span.count + layout.right))
         self.first_segment = self.first_key // SEGMENT_KEYS
         self.end_segment = k.select(self.end_key > self.first_key, (self.end_key - 1) // SEGMENT_KEYS + 1, 0)
-        self._first_chunk = number * layout.splits
+        self.totals, self._first_chunk = scratch + layout.totals, number * layout.splits
 
     def rows(self) -> Iterator[tuple[Val, Val, Val]]:
         """Use in a `for`: each row, with its query's index in the span, and its head."""
@@ -93,33 +100,25 @@ class _Block:
     def shared_parts(self, segment: Val) -> Val:
         return self.layout.parts + (self._first_chunk + segment) * self.layout.most_rows * self.part_bytes
 
-    def _total(self, row: Val) -> Val:
-        return self.scratch + self.layout.totals + row * self.part_bytes
-
-    def begin(self) -> None:
-        k, layout = self.k, self.layout
-        for row, _, head in self.rows():
-            total = self._total(row)
-            with k.loop(0, layout.value_bytes, k.lanes * WORD) as offset:
-                k.store(total + offset, k.constant(0, "float", k.lanes))
-            peak = (
-                k.constant(-math.inf, "float") if layout.sinks is None else k.load(layout.sinks + head * WORD, "float")
-            )
-            k.store(total + layout.value_bytes, peak)
-            k.store(total + layout.value_bytes + WORD, k.constant(layout.sinks is not None, "float"))
+    def clear(self) -> None:
+        """Make the totals those of no keys."""
+        k, tail = self.k, self.layout.value_bytes
+        with k.loop(0, self.row_count) as row:
+            total = self.totals + row * self.part_bytes
+            with k.loop(0, tail, k.lanes * WORD) as column:
+                k.store(total + column, k.constant(0, "float", k.lanes))
+            k.store(total + tail, k.constant([-math.inf, 0], "float"))
 
     def fold(self, parts: Val) -> None:
         k, tail = self.k, self.layout.value_bytes
         with k.loop(0, self.row_count) as row:
-            total, part = self._total(row), parts + row * self.part_bytes
-            old, new = k.load(total + tail, "float"), k.load(part + tail, "float")
-            peak = k.max(old, new)
-            factors = exp_nonpositive(k.vector([old, new]) - _shift(k, peak))
+            total, part = self.totals + row * self.part_bytes, parts + row * self.part_bytes
+            peak, old, new = _on_one_scale(k, k.load(total + tail, "float"), k.load(part + tail, "float"))
             k.store(total + tail, peak)
 
             def add(offset: Val, lanes: int) -> None:
-                earlier = k.load(total + offset, "float", lanes) * factors.shuffle([0])
-                k.store(total + offset, k.fma(k.load(part + offset, "float", lanes), factors.shuffle([1]), earlier))
+                earlier = k.load(total + offset, "float", lanes) * old
+                k.store(total + offset, k.fma(k.load(part + offset, "float", lanes), new, earlier))
 
             add(tail + WORD, 1)
             with k.loop(0, self.layout.out.size * WORD, k.lanes * WORD) as offset:
@@ -128,12 +127,15 @@ class _Block:
     def finish(self) -> None:
         k, layout, span = self.k, self.layout, self.span
         for row, query, head in self.rows():
-            total, out = self._total(row), layout.out.at(span.sequence, head, span.first + query)
-            weight = k.load(total + layout.value_bytes + WORD, "float")
+            total, out = self.totals + row * self.part_bytes, layout.out.at(span.sequence, head, span.first + query)
+            peak, weight = (k.load(total + layout.value_bytes + offset, "float") for offset in (0, WORD))
+            share = k.constant(1, "float")
+            if layout.sinks is not None:
+                _, share, sunk = _on_one_scale(k, peak, k.load(layout.sinks + head * WORD, "float"))
+                weight = weight * share + sunk
             # The highest score has a weight of one, so a lower sum means that no key was seen.
-            divisor = weight if layout.blind_gives_nan else k.max(1.0, weight)
-            for column, lanes in columns(k, 0, layout.out.size, False):
-                k.store(out + column * WORD, k.load(total + column * WORD, "float", lanes) / divisor)
+            factor = share / (weight if layout.blind_gives_nan else k.max(1.0, weight))
+            copy_row(k, total, out, layout.out.size, factor)
 
 
 class _Segments:
@@ -153,22 +155,22 @@ class _Segments:
             k.store(self.query_table + row * 8, own)
             k.store(self.score_table + row * 8, self.scores + row * SCORE_ROW_BYTES)
 
-    def compute(self, segment: Val, parts: Val) -> None:
-        k, block, products = self.k, self.block, self.products
-        span, head, width = block.span, block.kv_head, k.target.panel_width
-        start = k.max(segment * SEGMENT_KEYS, block.first_key - block.first_key % PAGE_TOKENS)
-        stop = k.min((segment + 1) * SEGMENT_KEYS, block.end_key)
+    def compute(self, number: Val, parts: Val) -> None:
+        k, block, products, width = self.k, self.block, self.products, self.k.target.panel_width
+        start = k.max(number * SEGMENT_KEYS, block.first_key - block.first_key % PAGE_TOKENS)
+        stop = k.min((number + 1) * SEGMENT_KEYS, block.end_key)
+        segment = Segment(block.span, block.kv_head, start, stop)
         with k.loop(start, stop, width) as first:
-            panel = products.source.key_panel(k, block.scratch, span, head, first, stop)
+            panel = products.source.key_panel(k, block.scratch, segment, first)
             out = self.scores + (first - start) * WORD, SCORE_ROW_BYTES
             arguments = self._arguments(self.query_table, 0, products.queries.size, panel, out)
             call_tile(k, products.key_tiles, stop - first, arguments)
-        for row, query, own_head in block.rows():
-            self._weigh(row, query, own_head, start, stop, parts + row * block.part_bytes + block.layout.value_bytes)
+        for row, query, head in block.rows():
+            self._weigh(row, query, head, start, stop, parts + row * block.part_bytes + block.layout.value_bytes)
         size = block.layout.out.size
         with k.loop(start, stop, PAGE_TOKENS) as first, k.loop(0, size, width) as column:
             count = k.min(PAGE_TOKENS, stop - first)
-            panel = products.source.value_panel(k, block.scratch, span, head, first, count, column)
+            panel = products.source.value_panel(k, block.scratch, segment, first, column)
             out = parts + column * WORD, block.part_bytes
             arguments = self._arguments(self.score_table, (first - start) * WORD, count, panel, out)
             call_tile(k, products.value_tiles, size - column, arguments)
@@ -212,21 +214,22 @@ def attend(k: Builder, chunk: Val, scratch: Val, *, layout: Layout, products: Pr
     with k.when(block.row_count.eq(0) | (~is_whole & (first >= end))):
         k.leave()
     segments = _Segments(block, products)
-    parts = k.select(is_whole, scratch + products.own_parts, block.shared_parts(split))
-    with k.when(is_whole):
-        block.begin()
+    with k.when(first >= end):
+        block.clear()
     with k.loop(first, end) as segment:
         k.leave_if_cancelled()
-        segments.compute(segment, parts)
-        with k.when(is_whole):
-            block.fold(parts)
+        # The first part needs no folding: it is the total so far.
+        own = k.select(segment.eq(first), block.totals, scratch + products.own_parts)
+        segments.compute(segment, k.select(is_whole, own, block.shared_parts(split)))
+        with k.when(segment > first):
+            block.fold(own)
     with k.when(is_whole):
         block.finish()
 
 
 def fold_splits(k: Builder, chunk: Val, scratch: Val, *, layout: Layout) -> None:
     block = _Block(k, scratch, layout, chunk)
-    block.begin()
+    block.clear()
     with k.loop(block.first_segment, block.end_segment) as segment:
         block.fold(block.shared_parts(segment))
     block.finish()

@@ -66,6 +66,15 @@ class Panel(NamedTuple):
     ahead_bytes: Index
 
 
+class Segment(NamedTuple):
+    """The keys from `start` to `stop` of a span's sequence, in one head. `start` is the first of a page."""
+
+    span: Span
+    head: Val
+    start: Val
+    stop: Val
+
+
 class LaidOutKeys(NamedTuple):
     """Tensors with a token's elements side by side. Each panel is copied, into the scratch at the offset `work`."""
 
@@ -74,25 +83,27 @@ class LaidOutKeys(NamedTuple):
     pack: Any
     work: Any
 
-    def key_panel(self, k: Builder, scratch: Val, span: Span, head: Val, first: Val, stop: Val) -> Panel:
+    def key_panel(self, k: Builder, scratch: Val, segment: Segment, first: Val) -> Panel:
         width, keys, work = k.target.panel_width, self.keys, scratch + self.work
-        source = keys.at(span.sequence, head, span.first_key + first)
-        k.call(self.pack, source, WORD, keys.token_stride, k.min(width, stop - first), keys.size, work)
+        source = keys.at(segment.span.sequence, segment.head, segment.span.first_key + first)
+        k.call(self.pack, source, WORD, keys.token_stride, k.min(width, segment.stop - first), keys.size, work)
         pace = k.select(keys.token_stride.eq(keys.size * WORD), width * WORD, 0)
         return Panel(work, source + keys.token_stride * width, pace)
 
-    def value_panel(
-        self, k: Builder, scratch: Val, span: Span, head: Val, first: Val, count: Val, column: Val
-    ) -> Panel:
-        width, values, work = k.target.panel_width, self.values, scratch + self.work
-        source, taken = values.at(span.sequence, head, span.first_key + first), k.min(width, values.size - column)
+    def value_panel(self, k: Builder, scratch: Val, segment: Segment, first: Val, column: Val) -> Panel:
+        values, work = self.values, scratch + self.work
+        source = values.at(segment.span.sequence, segment.head, segment.span.first_key + first)
+        taken, count = k.min(k.target.panel_width, values.size - column), k.min(PAGE_TOKENS, segment.stop - first)
         k.call(self.pack, source + column * WORD, values.token_stride, WORD, taken, count, work)
         pace = k.select(values.token_stride.eq(values.size * WORD), taken * WORD, 0)
         return Panel(work, source + (values.token_stride + column * WORD) * PAGE_TOKENS, pace)
 
 
 class PagedKeys(NamedTuple):
-    """A cache, which the tile reads as it lies. In a head's part of a page the values follow `size` rows of keys."""
+    """A cache, which the tile reads as it lies. In a head's part of a page the values follow `size` rows of keys.
+
+    Each panel fetches the one that is read a page later: a segment's keys, then its values, then the next one's keys.
+    """
 
     address: Any
     page_bytes: Any
@@ -108,21 +119,19 @@ class PagedKeys(NamedTuple):
     def values_at(self, k: Builder, span: Span, head: Val, token: Val) -> Val:
         return self.keys_at(k, span, head, token) + self.size * (WORD * PAGE_TOKENS)
 
-    def key_panel(self, k: Builder, scratch: Val, span: Span, head: Val, first: Val, stop: Val) -> Panel:
-        """The keys of the next page are fetched meanwhile, or after the last the values of this one."""
-        within = first % PAGE_TOKENS * WORD
-        following = first - first % PAGE_TOKENS + PAGE_TOKENS
-        ahead = k.select(following < stop, self.keys_at(k, span, head, following), self.values_at(k, span, head, first))
-        return Panel(
-            self.keys_at(k, span, head, first) + within, ahead + within * self.size, k.target.panel_width * WORD
-        )
+    def key_panel(self, k: Builder, scratch: Val, segment: Segment, first: Val) -> Panel:
+        span, head, start, stop = segment
+        within, following = first % PAGE_TOKENS * WORD, first - first % PAGE_TOKENS + PAGE_TOKENS
+        ahead = k.select(following < stop, self.keys_at(k, span, head, following), self.values_at(k, span, head, start))
+        own = self.keys_at(k, span, head, first) + within
+        return Panel(own, ahead + within * self.size, k.target.panel_width * WORD)
 
-    def value_panel(
-        self, k: Builder, scratch: Val, span: Span, head: Val, first: Val, count: Val, column: Val
-    ) -> Panel:
-        ahead = self.values_at(k, span, head, first + PAGE_TOKENS) + column * (WORD * PAGE_TOKENS)
+    def value_panel(self, k: Builder, scratch: Val, segment: Segment, first: Val, column: Val) -> Panel:
+        (span, head, _, stop), following = segment, first + PAGE_TOKENS
+        ahead = k.select(following < stop, self.values_at(k, span, head, following), self.keys_at(k, span, head, stop))
         pace = k.min(k.target.panel_width * WORD, self.value_bytes - column * WORD)
-        return Panel(self.values_at(k, span, head, first) + column * WORD, ahead, pace)
+        own = self.values_at(k, span, head, first) + column * WORD
+        return Panel(own, ahead + column * (WORD * PAGE_TOKENS), pace)
 
 
 def append_to_pages(
