@@ -169,3 +169,9 @@ def test_the_stated_error_of_the_vector_functions(target, op_type, exact):
     x = x if op_type == "Log" else np.concatenate([x[x < 87], -x[x < 87]])
     (got,) = Compiled(fan_out([op_type], {"x": x}), target).run({"x": x})
     np.testing.assert_allclose(got, exact(x.astype(np.float64)), rtol=5e-7)
+
+
+def test_the_mean_of_a_very_long_row_does_not_drift(target):
+    model = parse_model("g (float[N] x) => (y) { y = ReduceMean(x) }")
+    (mean,) = Compiled(model, target).run({"x": np.full(8_000_000, 0.1, np.float32)})
+    np.testing.assert_allclose(mean, [0.1], rtol=5e-6)

@@ -110,7 +110,9 @@ class _Row:
         kept_rows, keep = self.sweep.formula.kept_rows(), None
         if index in kept_rows and self.spare is not None:
             keep = self.spare + k.value(self.count) * (kept_rows.index(index) * KEPT_ELEMENT_BYTES)
-        total = k.variable(identity)
+        # In float32, the total of very many blocks would drift.
+        wide = "double" if instruction.op == "row_sum" and kind.held == "float" else kind.held
+        total = k.variable(identity.to(wide))
         with k.loop(0, self.count, _SUM_BLOCK) as block:
             k.leave_if_cancelled()
             # With nothing to compute, one accumulator would wait on itself.
@@ -122,10 +124,10 @@ class _Row:
                 if keep is not None:
                     k.store(keep + column * kind.size, value.to(kind.stored))
             for part in parts.values():
-                total.set(combine(total.get(), part.get().fold(combine)))
+                total.set(combine(total.get(), part.get().fold(combine).to(wide)))
         if keep is not None:
             self.kept[index] = keep
-        return kind.narrowed(total.get())
+        return kind.narrowed(total.get().to(kind.held))
 
     def _evaluate(self, index: int, column: Val, lanes: int) -> Val:
         """An instruction, after those that it needs. A formula can be deeper than Python's stack."""
