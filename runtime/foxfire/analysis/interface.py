@@ -96,7 +96,7 @@ def find_interface(function: Function, config: Mapping[str, Any]) -> DecoderInte
     if len(tokens) != 1:
         names = ", ".join(repr(spec.name) for spec in tokens) or "none"
         raise _refusal(f"exactly one input must take token ids, and those that could are: {names}")
-    batch, new = tokens[0].shape or ()
+    batch, new = tokens[0].shape or (None, None)
     states = _states(function, pairs, batch, config)
     logits = _logits(function, pairs)
     size = logits.shape[-1] if logits.shape else None
@@ -136,7 +136,7 @@ def _meaning(spec: ValueSpec) -> Meaning:
 def _step_input(spec: ValueSpec, meaning: Meaning) -> StepInput:
     shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape or ()]
     if meaning in (Meaning.TOKENS, Meaning.POSITIONS, Meaning.MASK):
-        *_, length = spec.shape or ()
+        length = (spec.shape or ())[-1]
         if isinstance(length, int) and (length != 1 or meaning is Meaning.MASK):
             raise _refusal(f"input {spec.name!r} fixes the length at {length}; export it with dynamic lengths")
         shape[-1] = -1

@@ -54,8 +54,12 @@ def rotary_embedding(
 
 
 def _rotary_embedding_axes(site: AxesSite) -> Flow:
-    cache = [0] * (site.ranks[1] == 3)
-    return Flow([[0], cache, cache, [0]], [[0]])
+    cache, tokens = [0, 1] * (site.ranks[1] == 3), _token_axes(site)
+    return Flow([tokens, cache, cache, [0, 1]], [tokens])
+
+
+def _token_axes(site: AxesSite) -> list[int | None]:
+    return [0, 1] if site.rank == 3 else [0, None, 1]
 
 
 def _rotary_embedding_shape(site: ShapeSite) -> None:
@@ -99,6 +103,12 @@ def rotary_embedding_from_offset(
     return merge_heads(y) if x.ndim == 3 else y
 
 
+def _from_offset_axes(site: AxesSite) -> Flow:
+    """A single position does not broadcast, but counts on."""
+    tokens = _token_axes(site) if site.dims[1] == (site.result[0], site.result[-2]) else []
+    return Flow([tokens, [0, 1] if tokens else []], [tokens])
+
+
 def _from_offset_shape(site: ShapeSite) -> None:
     shape, (_, pairs) = site.shape(0, min_rank=3), site.shape(2, 2)
     site.output_like(0, shape)
@@ -116,4 +126,10 @@ def _from_offset_shape(site: ShapeSite) -> None:
         require_scalars(site, 1)
 
 
-operator("RotaryEmbedding", MICROSOFT, kernels={1: rotary_embedding_from_offset}, shape=_from_offset_shape)
+operator(
+    "RotaryEmbedding",
+    MICROSOFT,
+    kernels={1: rotary_embedding_from_offset},
+    shape=_from_offset_shape,
+    batch_axes=_from_offset_axes,
+)

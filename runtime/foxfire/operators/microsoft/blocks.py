@@ -9,7 +9,7 @@ from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Dim, ceil_div, product
 from foxfire.limits import check_tensor_size
 from foxfire.operators.kit.arrays import check_choice, full, in_float32, index_on, mismatch, normalize_axis
-from foxfire.operators.kit.axes import all_but_last_axis
+from foxfire.operators.kit.axes import AxesSite, Flow, all_but_last_axis
 from foxfire.operators.kit.checks import check_positive, check_range, check_shape, check_type
 from foxfire.operators.kit.costs import matrix_product_cost
 from foxfire.operators.kit.shapes import ShapeSite, UnknownError, replaced
@@ -222,6 +222,12 @@ def gather_block_quantized(
     return codes.reshape(*codes.shape[:gathered], *indices.shape, *codes.shape[gathered + 1 :]).astype(scales.dtype)
 
 
+def _gather_block_quantized_axes(site: AxesSite) -> Flow:
+    first = site.flag("gather_axis") % site.ranks[0]
+    picked = range(first, first + site.ranks[1])
+    return Flow([(), picked], [[axis if axis in picked else None for axis in range(site.rank)]])
+
+
 def _gather_block_quantized_shape(site: ShapeSite) -> None:
     shape, dtype = site.shape(0, min_rank=1), site.info(0).dtype
     (axis,) = site.axes([site.attribute("gather_axis", 0)], len(shape))
@@ -241,4 +247,5 @@ operator(
     inputs=(Role.DATA, Role.INDICES, Role.DATA_SCALE, Role.DATA_ZERO),
     traits=Trait.LOOKUP,
     shape=_gather_block_quantized_shape,
+    batch_axes=_gather_block_quantized_axes,
 )

@@ -4,7 +4,7 @@ The graph is read backwards from the second product. Each function here takes a 
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -147,6 +147,18 @@ def _past_and_new(x: ir.Value) -> tuple[ir.Value | None, ir.Value]:
         return None, x
     past, new = _operands(node)
     return past, new
+
+
+def with_outer_cache(found: FoundAttention, shapes: Shapes) -> FoundAttention:
+    """An operator that is given no past, but keys and values that were joined to one before it."""
+    if found.past is not None or found.ranks != (4, 4, 4) or (found.left, found.right) != (-1, -1):
+        return found
+    keys, values = _unrepeated(found.key, shapes), _unrepeated(found.value, shapes)
+    (past_key, key), (past_value, value) = _past_and_new(keys), _past_and_new(values)
+    kv_heads = shape_of(keys, shapes, 4)[1]
+    if not (past_key and past_value and isinstance(kv_heads, int) and shape_of(values, shapes, 4)[1] == kv_heads):
+        return found
+    return replace(found, key=key, value=value, kv_heads=kv_heads, past=(past_key, past_value), present=(keys, values))
 
 
 def ending_in(second: ir.Node, shapes: Shapes) -> FoundAttention:

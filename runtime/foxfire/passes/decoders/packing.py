@@ -14,7 +14,7 @@ import onnx_ir as ir
 from foxfire.analysis.interface import DecoderInterface, Meaning
 from foxfire.analysis.rows import why_not_batchable
 from foxfire.analysis.shapes import analyze
-from foxfire.dtypes import Array
+from foxfire.dtypes import Array, numpy_type
 from foxfire.graph.building import Builder
 from foxfire.graph.copying import copy_function
 from foxfire.graph.extract import extract
@@ -24,6 +24,8 @@ from foxfire.operators.attention.packed import layer_floats
 from foxfire.operators.kit.facts import Shapes
 from foxfire.passes import optimize
 from foxfire.passes.attention import FoundAttention, find_attentions
+from foxfire.passes.attention.found import UnrecognisedError
+from foxfire.passes.attention.spelled import with_outer_cache
 from foxfire.passes.decoders.editing import Editor
 from foxfire.passes.decoders.head import keep_all_positions, pick_before_head
 from foxfire.passes.decoders.probing import Probe, UnpackableError
@@ -60,8 +62,12 @@ class PackedDecoder:
 def pack_decoder(function: Function, interface: DecoderInterface, context_limit: int | None) -> PackedDecoder:
     """It raises UnpackableError with the reason why not."""
     function = optimize(_for_one_sequence(function, interface))
-    graph, shapes = function.graph, analyze(function)
-    attentions = find_attentions(function, shapes)
+    shapes = analyze(function)
+    if _settle_scales(function, shapes):
+        function = optimize(function)
+        shapes = analyze(function)
+    graph = function.graph
+    attentions = [_with_cache(found, shapes) for found in find_attentions(function, shapes)]
     _check_caches(function, interface, attentions)
     tables = [_table_rows(found.cos) for found in attentions if found.cos is not None]
     limit = min(filter(None, (context_limit, interface.position_limit, *tables)), default=_LONGEST_CONTEXT)
@@ -122,6 +128,25 @@ def _for_one_sequence(function: Function, interface: DecoderInterface) -> Functi
         value.shape = None
     keep_all_positions(next(value for value in graph.outputs if value.name == interface.logits))
     return publish(function.model, {})
+
+
+def _settle_scales(function: Function, shapes: Shapes) -> bool:
+    """Make a constant of each fixed size that becomes a float, as a head's does for its scale. Say if there was one."""
+    editor, settled = Editor(function.graph), False
+    for node in [node for node in function.graph if is_operator(node, "Cast")]:
+        (size,), (result,) = node.inputs, node.outputs
+        dtype, (_, shape, contents) = shapes[result].dtype, shapes[size or result]
+        if dtype and dtype.is_floating_point() and shape in ((), (1,)) and contents and isinstance(contents[0], int):
+            editor.substitute(result, op.Identity(np.full(shape, contents[0], numpy_type(dtype))))
+            settled = True
+    return settled
+
+
+def _with_cache(found: FoundAttention, shapes: Shapes) -> FoundAttention:
+    try:
+        return with_outer_cache(found, shapes)
+    except UnrecognisedError:
+        return found
 
 
 def _check_caches(function: Function, interface: DecoderInterface, attentions: Sequence[FoundAttention]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from foxfire.host.manager import Network, Run
 
 # The most tokens of a prompt in one step. More would make others wait longer for their next token, and gain little.
-CHUNK_TOKENS = 256
+CHUNK_TOKENS = 240
 # More generations at once would only slow each other down.
 MAX_RUNNING = 64
 

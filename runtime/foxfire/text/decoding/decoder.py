@@ -29,7 +29,7 @@ from foxfire.text.decoding.stepper import Request, Stepper
 from foxfire.tracing import Trace
 
 _GREEDY = Sampling()
-_rank = operator.attrgetter("request.priority", "created_ns")
+_rank = operator.attrgetter("request.priority", "generation.queued_ns")
 
 
 def is_decoder(function: Function) -> bool:
@@ -63,6 +63,11 @@ class Decoder:
         self._waiting: list[Stepper] = []
         self._alarm = Alarm(self._lock, self._expire_waiting, lambda: bool(self._waiting))
         self._closed = False
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether generations of any lengths share steps, and prompts their prefixes."""
+        return self.network.lane.in_place
 
     @property
     def running(self) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias
 
@@ -26,14 +27,20 @@ class Generation:
     finish_reason: FinishReason | None = None
     error: FoxfireError | None = None
     generated = cached_tokens = 0
-    started_ns = queue_ns = compute_ns = 0
+    started_ns = ended_ns = compute_ns = 0
 
     def __init__(self, interrupt: Callable[[Ending], None], listener: Listener | None) -> None:
         self.tokens: list[int] = []
+        self.queued_ns = time.monotonic_ns()
         self._interrupt: Callable[[Ending], None] | None = interrupt
         self._listener = listener
         self._callbacks: list[Listener] = []
         self._changed = threading.Condition()
+
+    @property
+    def queue_ns(self) -> int:
+        """Until its first step."""
+        return max((self.started_ns or self.ended_ns) - self.queued_ns, 0)
 
     def __iter__(self) -> Iterator[int]:
         """Wait for each token. Leaving the loop early cancels the generation."""
@@ -90,7 +97,7 @@ class Generation:
                 self.error = ending
             else:
                 self.finish_reason = ending
-            self.done, self._interrupt = True, None
+            self.ended_ns, self.done, self._interrupt = time.monotonic_ns(), True, None
             self._changed.notify_all()
         callbacks, self._callbacks, self._listener = [self._listener, *self._callbacks], [], None
         for callback in filter(None, callbacks):

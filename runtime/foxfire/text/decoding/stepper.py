@@ -46,8 +46,7 @@ class Stepper:
     def __init__(self, owner: StepperOwner, prompt: list[int], request: Request, listener: Listener | None) -> None:
         self.generation = Generation(self.interrupt, listener)
         self.tokens, self.request = prompt, request
-        self.created_ns = time.monotonic_ns()
-        self.deadline_ns = math.inf if request.timeout is None else self.created_ns + request.timeout * 1e9
+        self.deadline_ns = math.inf if request.timeout is None else self.generation.queued_ns + request.timeout * 1e9
         self.cache: Cache | None = None
         self.interruption: Ending | None = None
         self._owner = owner
@@ -87,8 +86,7 @@ class Stepper:
 
     def _after_run(self, run: Run) -> None:
         generation, self._run = self.generation, None
-        if run.started_ns and not generation.started_ns:
-            generation.started_ns, generation.queue_ns = run.started_ns, run.started_ns - self.created_ns
+        generation.started_ns = generation.started_ns or run.started_ns
         generation.compute_ns += run.compute_ns
         if run.error is not None:
             self._fail(run.error)
