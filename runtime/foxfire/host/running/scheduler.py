@@ -262,10 +262,13 @@ class Scheduler:
             if task.partition not in task.job.computing:  # Its caller has abandoned it.
                 return
             task.context.thread = threading.get_ident()
-        self._work(task)
+        self._work(task, is_worker=True)
 
-    def _work(self, task: Task | None) -> None:
-        """Compute a task, and then the next of its job for as long as there is one."""
+    def _work(self, task: Task | None, *, is_worker: bool = False) -> None:
+        """Compute a task, and then the next of its job for as long as there is one.
+
+        A worker also goes on to its sequences' next step, which spares waking another thread for each.
+        """
         thread = threading.get_ident()
         while task is not None:
             try:
@@ -275,9 +278,9 @@ class Scheduler:
                 task.context.device.unclaim(task.context)  # It may have been giving that back.
                 self._finish(thread, task, _interrupted())
                 raise
-            task = self._finish(thread, task, outcome)
+            task = self._finish(thread, task, outcome, is_worker=is_worker)
 
-    def _finish(self, thread: int, task: Task, outcome: Outcome) -> Task | None:
+    def _finish(self, thread: int, task: Task, outcome: Outcome, *, is_worker: bool = False) -> Task | None:
         lane, job = task.lane, task.job
         self._computing.pop(thread, None)
         with self.lock:
@@ -293,15 +296,16 @@ class Scheduler:
             ended = self._take_ended()
         self._deliver(ended)
         if regroups:
-            self._resume(lane)
+            return self._resume(lane, takes_next=is_worker and following is None) or following
         return following
 
-    def _resume(self, lane: Lane) -> None:
+    def _resume(self, lane: Lane, *, takes_next: bool) -> Task | None:
         with self.lock:
             lane.paused_until_ns = 0
-            self._dispatch()
+            following = self._dispatch(lane.waiting[0] if takes_next and lane.waiting else None)
             ended = self._take_ended()
         self._deliver(ended)
+        return following
 
     def _complete(self, task: Task, outcome: Outcome) -> None:
         task.job.end(task.partition, outcome)
