@@ -104,7 +104,7 @@ class Lane:
     def offer_alone(self, run: Run) -> Offer | None:
         """The one way to start a run that has no other beside it, if there is just one and it need not wait."""
         roots = self.itinerary(run.requested).roots
-        if len(roots) > 1 or self.states or self.delay_ns or run.expires_ns <= run.queued_ns:
+        if len(roots) > 1 or self.states or self.in_place or self.delay_ns or run.expires_ns <= run.queued_ns:
             return None
         device = roots[0].idle_device()
         return Offer(run, None, roots[0], device) if device else None
