@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import importing
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 # A tensor (strings are object arrays of str), a sequence, a map or an empty optional.
@@ -57,7 +58,8 @@ def numpy_type(code: int) -> np.dtype[Any]:
         return np.dtype(_NUMPY_TYPES[code][1])
     if code not in _ML_TYPES:
         raise FoxfireError(Status.INVALID_DATATYPE, f"{code} is not an ONNX element type")
-    import ml_dtypes  # Slow to import, and most clients never need it.
+    with importing():
+        import ml_dtypes  # Slow to import, and most clients never need it.
 
     return np.dtype(getattr(ml_dtypes, _ML_TYPES[code][1]))
 

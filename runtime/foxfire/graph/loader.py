@@ -13,7 +13,7 @@ from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, make_constant, publish, values_of
 from foxfire.graph.protobuf import formats
-from foxfire.graph.protobuf.storage import Buffer, File, Folder, Storage
+from foxfire.graph.protobuf.storage import File, Folder, InMemory, Storage
 from foxfire.graph.reading import glow
 from foxfire.graph.reading.reader import GraphReader, read_opsets
 from foxfire.graph.schemas import spell, tensor_type
@@ -57,7 +57,7 @@ def open_model(source: Source, *, weights: bool = True) -> tuple[onnx.ModelProto
     if isinstance(source, onnx.ModelProto):
         return source, TensorReader(weights=weights)
     if isinstance(source, bytes | bytearray | memoryview):
-        storage: Storage = Buffer(bytes(source))
+        storage: Storage = InMemory(bytes(source))
         return formats.parse(storage), TensorReader(storage, weights=weights)
     if not isinstance(source, str | os.PathLike):
         message = f"a model is a path, bytes or a ModelProto, got {type(source).__name__}"

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import importing
 from foxfire.host.manager import HostManager
 from foxfire.observers.capture import Capture
 from foxfire.observers.chrome import ChromeFiles
@@ -54,7 +55,8 @@ def _writable(name: str, folder: Path) -> Path:
 
 def _open_telemetry(endpoint: str) -> Exporter:
     try:
-        from foxfire.observers.otel import OpenTelemetry
+        with importing():
+            from foxfire.observers.otel import OpenTelemetry
     except ModuleNotFoundError as error:
         message = f"otel_endpoint needs the extra 'otel': pip install '.[otel]' in Foxfire's folder ({error})"
         raise FoxfireError(Status.UNSUPPORTED_PROPERTY, message) from None

@@ -18,6 +18,7 @@ from onnx import numpy_helper
 
 from foxfire.dtypes import Value, ValueSpec, ValueType, numpy_type
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import importing
 from foxfire.graph.function import Function
 from foxfire.host.manager import Network, Run
 from foxfire.host.running.run import RunTarget
@@ -89,7 +90,8 @@ def check_version(folder: Path) -> None:
 
 
 def _write_model(name: str, function: Function, folder: Path) -> None:
-    from foxfire.graph.writer import save
+    with importing():
+        from foxfire.graph.writer import save
 
     save(function, folder / "model.onnx")
     (folder / MANIFEST).write_text(json.dumps({"version": VERSION, "model": name}) + "\n", encoding="utf-8")

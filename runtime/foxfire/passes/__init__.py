@@ -41,7 +41,7 @@ def optimize(function: Function, keep: Collection[str] = (), *, round_float16: b
 
 def _simplify(rewriter: Rewriter) -> None:
     result = rewriter.function
-    budget = folding.Budget(result)
+    allowance = folding.Allowance(result)
     rules = [
         inlining.take_branch,
         inlining.expand_operator,  # Some bodies need the types that only a branch taken shows.
@@ -50,14 +50,14 @@ def _simplify(rewriter: Rewriter) -> None:
         no_ops.skip_dropout,
         no_ops.resolve_cast,
         recomposing.recompose_log_softmax,
-        folding.fold_constants(budget),
+        folding.fold_constants(allowance),
         reshaping.keep_dimensions,
         batch_norm.fold_batch_norm,
         string_labels.number_labels,
     ]
     rewriter.sweep(rules)
     for _ in range(_MAX_ROUNDS):
-        if not _reads_dimensions(result) or not rewriter.sweep([folding.fold_known_contents(budget)]):
+        if not _reads_dimensions(result) or not rewriter.sweep([folding.fold_known_contents(allowance)]):
             break
         if not rewriter.sweep(rules):
             break

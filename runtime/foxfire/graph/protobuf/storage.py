@@ -21,7 +21,7 @@ _MAX_LINKS = 40  # Linux's own.
 _HUB_STORE_MARKER = ".huggingface-shared-blobs"
 
 
-class Buffer:
+class InMemory:
     """A model sent as bytes."""
 
     def __init__(self, data: bytes) -> None:
@@ -94,7 +94,7 @@ def _identity(stream: BinaryIO) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-Storage = Buffer | File
+Storage = InMemory | File
 
 
 def check_location(location: str) -> None:

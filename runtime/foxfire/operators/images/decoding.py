@@ -8,6 +8,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
+from foxfire.forking import importing
 from foxfire.limits import check_tensor_size
 from foxfire.operators.kit.arrays import check_choice
 from foxfire.operators.record import operator
@@ -20,7 +21,8 @@ def image_decoder(*, pixel_format: str = "RGB") -> Callable[[Array], Array]:
     check_choice("pixel_format", pixel_format, ("RGB", "BGR", "Grayscale"))
     if importlib.util.find_spec("PIL") is None:
         raise FoxfireError(Status.UNSUPPORTED_OPERATOR, "decoding images needs Pillow: pip install pillow")
-    from PIL import Image
+    with importing():
+        from PIL import Image
 
     mode, channels = ("L", 1) if pixel_format == "Grayscale" else ("RGB", 3)
 

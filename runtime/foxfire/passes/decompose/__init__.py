@@ -27,7 +27,7 @@ def decompose(function: Function) -> Function:
     if not rewriter.sweep(rules) and not shares_heads:
         return function
     result = rewriter.function
-    rewriter.sweep([no_ops.skip_identity, folding.fold_constants(folding.Budget(result))])
+    rewriter.sweep([no_ops.skip_identity, folding.fold_constants(folding.Allowance(result))])
     twins.merge_twins(rewriter)
     hoist_picks(rewriter)
     remove_dead_code(result.graph)

@@ -48,7 +48,7 @@ def steps_from(sources: Sequence[ir.TensorProtocol | None]) -> int:
     return 1 + sum(each.steps for each in sources if isinstance(each, DerivedTensor))
 
 
-class Budget:
+class Allowance:
     """Bounds the memory that new constants add, and the work of deriving each."""
 
     def __init__(self, function: Function) -> None:
@@ -70,7 +70,7 @@ def _bytes(value: ir.Value) -> int:
     return 0 if tensor is None else tensor.size * numpy_type(tensor.dtype).itemsize
 
 
-def fold_constants(budget: Budget) -> Rule:
+def fold_constants(allowance: Allowance) -> Rule:
     @rule()
     def fold(node: ir.Node, rewriter: Rewriter) -> Replacement:
         """An operator of constants -> its result, unless that is large and larger than they are."""
@@ -88,7 +88,7 @@ def fold_constants(budget: Budget) -> Rule:
         may_be_deferred = never_fails(node) and all(large) and new_bytes <= sum(map(_bytes, set(given)))
         if (of_weights or any(large)) and not may_be_deferred:
             return None
-        if not budget.allows(node.inputs, new_bytes):
+        if not allowance.allows(node.inputs, new_bytes):
             return None
         try:
             call = bind(node, rewriter.opset(node))
@@ -127,7 +127,7 @@ def _all_known(dims: Sequence[object] | None) -> bool:
     return dims is not None and all(isinstance(dim, int) for dim in dims)
 
 
-def fold_known_contents(budget: Budget) -> Rule:
+def fold_known_contents(allowance: Allowance) -> Rule:
     doubtful: set[ir.Value] = set()
 
     @rule()
@@ -141,7 +141,7 @@ def fold_known_contents(budget: Budget) -> Rule:
         arrays = [_known_array(value, shapes) for value in node.outputs]
         if any(array is None and is_used(value) for value, array in zip(node.outputs, arrays, strict=True)):
             return None
-        return arrays if budget.allows([], sum(each.nbytes for each in arrays if each is not None)) else None
+        return arrays if allowance.allows([], sum(each.nbytes for each in arrays if each is not None)) else None
 
     return fold
 
