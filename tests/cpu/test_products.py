@@ -66,6 +66,8 @@ NARROW = {
     "int8 by column": (np.int8, "<axis=1>", (70,), 1.2),
     "uint8 as a whole": (np.uint8, "", (), 1.2),
     "int4 in blocks": (ml_dtypes.int4, "<axis=0, block_size=32>", (13, 70), 0.75),
+    "uint4 in odd blocks": (ml_dtypes.uint4, "<axis=0, block_size=7>", (58, 70), 1.4),
+    "int8 in one block": (np.int8, "<axis=0, block_size=100000>", (1, 70), 1.2),
     "uint4 by column": (ml_dtypes.uint4, "<axis=1>", (70,), 0.6),
 }
 

@@ -102,6 +102,11 @@ def test_so_do_blocks_of_codes(block, dtype, tmp_path):
     assert_needs_no_file(model, tmp_path)
 
 
+def test_so_does_a_table_of_nibbles(tmp_path):
+    body = "i = Cast<to=7>(r) y = com.microsoft.GatherBlockQuantized<block_size=16>(w, i, scales)"
+    assert_needs_no_file(model_with(body, codes(ml_dtypes.int4, -8, 8, 99, 201), scales=normal(99, 13)), tmp_path)
+
+
 def test_other_weights_come_from_the_file_that_was_loaded(tmp_path):
     model, paths = recurrent_model(), [tmp_path / "removed.onnx", tmp_path / "overwritten.onnx"]
     (expected,) = foxfire.Session(model, "interpreter", threads=1).run(None, UNPLANNED)

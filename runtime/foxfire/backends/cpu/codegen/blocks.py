@@ -24,8 +24,8 @@ from foxfire.backends.cpu.machine.builder import BITS, Builder, Val
 from foxfire.backends.cpu.machine.calls import Routine
 from foxfire.backends.cpu.machine.target import Target
 
-# Without VNNI, this many products of 4 bits by 8 are the most that can be summed in pairs of int16.
-LONGEST_GROUP = 32
+# Without VNNI, 32 products of 4 bits by 8 are the most that can be summed in pairs of int16.
+GROUP_SIZES = (8, 16, 32)
 _LARGEST_CODE = 127
 _SUMS_STRIDE = COLUMN_BLOCK * WORD
 # Far enough to cover the wait for memory. Weights lie in order of use, so this runs on into the next product's.

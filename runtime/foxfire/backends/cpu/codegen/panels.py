@@ -22,9 +22,9 @@ class PackedPanels(NamedTuple):
     """[panel][depth][panel width] codes; `strides` count panels. The forms, and the bytes of a code:
 
     float32 4, float16 2. int8 or uint8 1, and uint4 1/2, stand for (code - zero) * scale, with a row of `zeros`
-    (of the codes' signedness) and of `scales` for each `block` of depth. A uint4 row holds the panel's first half
-    in its low nibbles. int8x2 or uint8x2, 2, are pairs along depth for integer products, with one row of `zeros`;
-    int8x4, 4, are fours from which the zero point has been taken.
+    (of the codes' signedness) and one of `scales`. A uint4 row holds the panel's first half in its low nibbles.
+    int8x2 or uint8x2, 2, are pairs along depth for integer products, with one row of `zeros`; int8x4, 4, are fours
+    from which the zero point has been taken.
     """
 
     form: str
@@ -33,7 +33,6 @@ class PackedPanels(NamedTuple):
     strides: tuple[Any, ...]
     zeros: Any = None
     scales: Any = None
-    block: Any = None
 
     def step_bytes(self, k: Builder) -> int:
         bits = {"float32": 32, "int8x4": 32, "int8": 8, "uint8": 8, "uint4": 4}.get(self.form, 16)
@@ -62,17 +61,14 @@ class PackedPanels(NamedTuple):
 
     def _dequantize(self, k: Builder, part: Slice, codes: Val, work: Val) -> None:
         width, signed = k.target.panel_width, self.form == "int8"
-        blocks, end = (self.depth + self.block - 1) // self.block, k.value(part.position) + part.steps
-        with k.loop(k.value(part.position) // self.block, (end + self.block - 1) // self.block) as block:
-            entry = ((part.origin + part.panel) * blocks + block) * width
-            zeros = k.load(self.zeros + entry, "i8", width).to("i32", signed)
-            scales = k.load(self.scales + entry * WORD, "float", width)
-            with k.loop(k.max(block * self.block, part.position), k.min((block + 1) * self.block, end)) as position:
-                step = position - part.position
-                row = k.load(codes + step * self.step_bytes(k), "i8", self.step_bytes(k)).to("i32", signed)
-                if self.form == "uint4":
-                    row = (row & 15).shuffle(range(width), row >> 4)
-                k.store(work + step * (width * WORD), (row - zeros).to("float") * scales)
+        entry = (part.origin + part.panel) * width
+        zeros = k.load(self.zeros + entry, "i8", width).to("i32", signed)
+        scales = k.load(self.scales + entry * WORD, "float", width)
+        with k.loop(0, part.steps) as step:
+            row = k.load(codes + step * self.step_bytes(k), "i8", self.step_bytes(k)).to("i32", signed)
+            if self.form == "uint4":
+                row = (row & 15).shuffle(range(width), row >> 4)
+            k.store(work + step * (width * WORD), (row - zeros).to("float") * scales)
 
 
 class StridedPanels(NamedTuple):

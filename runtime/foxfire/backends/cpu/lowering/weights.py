@@ -58,7 +58,7 @@ def _unpacked(stored: Array, shape: tuple[int, ...], width: int, packing: int, n
 
 
 def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
-    """`batch_strides` count matrices."""
+    """Of matrices that have no blocks. `batch_strides` count matrices."""
     form, read_codes = matrices.form or matrices.codes.dtype, reader(matrices.codes)
     count, *taps, depth, columns = (dim for dim in matrices.codes.shape if isinstance(dim, int))
     panels, packing = -(-columns // width), matrices.packing
@@ -96,5 +96,4 @@ def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
     undo = functools.partial(_unpacked, shape=shape, width=width, packing=packing, nibbles=form == "uint4")
     codes = stored(matrices.codes.dtype, rows, row_size, make, rearranged(matrices.codes, undo))
     strides = tuple(stride * panels for stride in batch_strides)
-    block = (matrices.block or rows) if matrices.scales else None
-    return PackedPanels(form, codes, rows, strides, parameter(matrices.zeros), parameter(matrices.scales), block)
+    return PackedPanels(form, codes, rows, strides, parameter(matrices.zeros), parameter(matrices.scales))

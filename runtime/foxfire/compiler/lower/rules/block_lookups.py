@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
+from foxfire.compiler.ir.buffers import Origin
 from foxfire.compiler.ir.constants import constant_view
 from foxfire.compiler.ir.terms import Term, apply, constant, load, position, where
+from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.rules.lookups import INDICES, look_up
 from foxfire.compiler.lower.site import SINGLE, Fusible, LoweringSite, require
 from foxfire.compiler.lower.table import lowers
 from foxfire.graph.symbolic import ceil_div, product
+from foxfire.operators.microsoft.blocks import unpacked
 
 _NIBBLES = ("int4", "uint4")
 
@@ -23,15 +27,20 @@ def _unpacked_shape(site: LoweringSite, index: int, bits: int) -> tuple[int, ...
     return (*outer, last * 8 // bits if site.dtype(index) == "uint8" else last)
 
 
+def _nibbles(tensor: ir.TensorProtocol) -> View:
+    count = tensor.size
+    origin = Origin(tensor, lambda stored: unpacked(stored, 4)[:count].astype(np.uint8))
+    return constant_view("uint8", (tensor.nbytes,), lambda: np.frombuffer(tensor.tobytes(), np.uint8), origins=[origin])
+
+
 def _code(site: LoweringSite, index: int, bits: int, coordinates: Sequence[Term]) -> Term:
     """Of an input whose codes fill its bytes from the low bits up."""
     shape, per_byte, tensor = _unpacked_shape(site, index, bits), 8 // bits, site.input(index).const_value
-    size = ceil_div(product(shape), per_byte)
     if site.dtype(index) in _NIBBLES:
         assert tensor is not None
-        packed = constant_view("uint8", (size,), lambda: np.frombuffer(tensor.tobytes(), np.uint8))
+        packed = site.emitter.once((_nibbles, site.input(index)), lambda: _nibbles(tensor))
     else:
-        packed = site.emitter.reshape(site.view(index), (size,))
+        packed = site.emitter.reshape(site.view(index), (product(site.shape(index)),))
     flat = constant(0, "int64")
     for coordinate, dim in zip(coordinates, shape, strict=True):
         flat = flat * dim + coordinate

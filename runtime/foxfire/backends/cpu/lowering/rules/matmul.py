@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from foxfire.backends.cpu.lowering.block_products import emit_block_product
+from foxfire.backends.cpu.lowering.block_weights import from_dequantized
 from foxfire.backends.cpu.lowering.operands import Operands
 from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
@@ -19,6 +21,9 @@ def _by_one_matrix(
     """All the rows of `left`, whatever its rank, make one product."""
     site, (term, out) = operands.site, finish(result)
     sweep = site.sweep(term, out, lambda view: view.pad_rank(after=int(is_vector)))
+    if right.scales is not None:
+        weights = site.emitter.once((from_dequantized, right), lambda: from_dequantized(right))
+        return emit_block_product(site.emitter, left, weights, sweep, out)
     rows, depth = matrix_rows(operands.widened(left), 0), operands.words(left.shape[-1])
     emit_product(site.emitter, rows, product(left.shape[:-1]), depth, right, (), sweep, out)
 
