@@ -157,6 +157,39 @@ def test_spelled_out_heads_are_shared_and_not_copied(target, rng, planned):
     Compiled(model, target).check(dict(zip(("q", "k", "v", "past_k", "past_v", "mask"), parts, strict=True)))
 
 
+# PyTorch's newer exporter leaves the heads to a -1, beside the batch of another input, and keeps the cache outside.
+EXPORTED = """g (float[B,S,48] x, float[B,2,S,8] k, float[B,2,S,8] v, float[B,2,P,8] past_k, float[B,2,P,8] past_v)
+        => (float[B,6,S,8] y, float[B,2,T,8] keys, float[B,2,T,8] values)
+    <int64[1] two = {2}, int64[5] thrice = {1, 1, 3, 1, 1}, int64[4] joined = {0, 6, -1, 8}, int64[2] rest = {-1, 8}> {
+    batch = Shape<end = 1>(past_v) length = Shape<start = 1, end = 2>(x) target = Concat<axis = 0>(batch, length, rest)
+    parted = Reshape<allowzero = 1>(x, target) q = Transpose<perm = [0, 2, 1, 3]>(parted)
+    keys = Concat<axis = -2>(past_k, k) values = Concat<axis = -2>(past_v, v)
+    k5 = Unsqueeze(keys, two) k3 = Expand(k5, thrice) k6 = Reshape(k3, joined)
+    v5 = Unsqueeze(values, two) v3 = Expand(v5, thrice) v6 = Reshape(v3, joined)
+    y = Attention<is_causal = CAUSAL>(q, k6, v6) }"""
+
+
+@pytest.mark.parametrize("is_causal", [0, 1])
+def test_a_cache_outside_the_standard_operator_is_found(target, rng, is_causal, planned):
+    model = parse_model(EXPORTED.replace("CAUSAL", str(is_causal)), opset=23)
+    function = optimize(load(model))
+    (found,) = find_attentions(function, analyze(function))
+    # A causal node counts from the first key, so the Concat's first part is not its past.
+    assert (found.heads, found.kv_heads, found.past is None) == ((6, 6, True) if is_causal else (6, 2, False))
+    parts = [normal(rng, 2, 3, 48), *normal(rng, 2, 2, 2, 3, 8), *normal(rng, 2, 2, 2, 9, 8)]
+    Compiled(model, target).check(dict(zip(("x", "k", "v", "past_k", "past_v"), parts, strict=True)))
+
+
+def test_a_layer_that_turns_out_to_bring_no_keys_reads_the_cache(target):
+    _, inputs, attributes, _ = NODES["GroupQueryAttention of a prompt, on another layer's cache"]
+    inputs = [*inputs[:7], *np.ones((2, 9, 8), np.float32)]
+    options = {"domain": MICROSOFT, "outputs": 3, "constants": [6, 7, 8]}
+    model, feed = node_model("GroupQueryAttention", inputs, attributes | {"do_rotary": 1}, **options)
+    for info in model.graph.input[:3]:
+        info.type.tensor_type.shape.dim[1].dim_param = f"{info.name} length"
+    Compiled(model, target).check(feed)
+
+
 def test_the_interpreter_holds_no_whole_matrix_of_scores():
     q = np.ones((1, 1, 3000, 2), np.float32)
     model, feed = node_model("Attention", [q, q, q], {"is_causal": 1}, opset=23)

@@ -82,6 +82,7 @@ class Rewriter:
         self._value_names = Names(value.name for graph in graphs for value in values_of(graph))
         self._node_count = sum(map(len, graphs))
         self._shapes: Shapes | None = None
+        self._is_wary = True
         self._depths: dict[ir.Node, int] = {}
         self._positions: dict[ir.Graph, dict[ir.Value, list[int]]] = {}
         self._changes = 0
@@ -90,20 +91,26 @@ class Rewriter:
     def shapes(self) -> Shapes:
         """As of its first use in this sweep. Of later values, it knows those that replace earlier ones."""
         if self._shapes is None:
-            self._shapes = analyze(self.function, wary=True)
+            self._shapes = analyze(self.function, wary=self._is_wary)
         return self._shapes
 
     def may_merge(self, *nodes: ir.Node) -> bool:
         """Whether one node may take the place of all of these. They may have been promised to different devices."""
         return all(self._keep.isdisjoint(origins(node)) for node in nodes)
 
-    def sweep(self, rules: Sequence[Rule]) -> bool:
-        """Offer each node, new ones too, to the rules in order. Returns whether any applied."""
+    def sweep(self, rules: Sequence[Rule], *, wary: bool = True) -> bool:
+        """Offer each node, new ones too, to the rules in order. Returns whether any applied.
+
+        Only rules whose replacements check their own inputs may do without `wary` shapes.
+        """
+        if not wary:
+            self._shapes, self._is_wary = None, False
         before = self._changes
         self._depths.clear()
         self._visit(self.function.graph, functools.cache(lambda *kind: [r for r in rules if r.takes(*kind)]), 0)
+        if self._changes > before or not wary:
+            self._shapes, self._is_wary = None, True
         if self._changes > before:
-            self._shapes = None
             remove_dead_code(self.function.graph)
         return self._changes > before
 

@@ -10,7 +10,9 @@ from foxfire.compiler.ir.terms import Term, apply, load, source, where
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import SINGLE, LoweringSite, Standalone, require
 from foxfire.compiler.lower.table import Lowerings
+from foxfire.graph.symbolic import Dim
 from foxfire.operators.attention.batched import FIRST_MASK
+from foxfire.operators.attention.heads import likely_heads
 from foxfire.operators.record import PRIVATE
 
 Emit = TypeVar("Emit", bound=Callable[[Any, Attention], None])
@@ -37,8 +39,13 @@ def _optional(site: LoweringSite, index: int, dtype: str) -> View | None:
     return _along(site, index, dtype) if site.has(index) else None
 
 
-def _by_head(view: View, heads: int) -> View:
-    return view if view.rank == 4 else view.split(2, heads, view.shape[2] // heads).permute(_HEADS_SECOND)
+def _by_head(view: View, heads: Dim) -> View:
+    """The node's guards make sure that there are so many heads."""
+    return (
+        view.slice(1, 0, heads)
+        if view.rank == 4
+        else view.split(2, heads, view.shape[2] // heads).permute(_HEADS_SECOND)
+    )
 
 
 def _scores(site: LoweringSite, masks: range) -> Term:
@@ -91,7 +98,8 @@ def _batched(emit: Callable[[Any, Attention], None], site: LoweringSite) -> Stan
     def views() -> list[View]:
         starts = _optional(site, 3, "int64")
         sequences = Batched(starts and starts.broadcast_to(site.shape(0)[:1]), _optional(site, 4, "int64"))
-        parts = [_along(site, index, "float32") for index in range(3)]
+        counts = site.out_shape[1], *[likely_heads(site.shape(1)[1])] * 2
+        parts = [_by_head(_along(site, index, "float32"), heads) for index, heads in enumerate(counts)]
         masks = range(FIRST_MASK, len(site.node.inputs))
         return _emit(emit, site, parts, sequences, _optional(site, 5, "float32"), masks)
 

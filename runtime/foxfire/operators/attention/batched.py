@@ -6,7 +6,7 @@ import numpy as np
 
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import if_zero
-from foxfire.operators.attention.heads import check_heads
+from foxfire.operators.attention.heads import check_heads, likely_heads
 from foxfire.operators.attention.softmax import Scoring, Sight, attend, attention_weights, weights_beside
 from foxfire.operators.kit.arrays import in_float32
 from foxfire.operators.kit.axes import AxesSite, Flow, aligned
@@ -50,8 +50,9 @@ def batched_attention(
 
 def _batched_attention_shape(site: ShapeSite) -> None:
     """All is assumed: where that fails, the model as it was written either broadcasts or names the fault."""
-    (batch, heads, length, size), key, value = (site.shape(index, 4) for index in range(3))
-    heads, kv_heads, size, _ = static([heads, key[1], size, value[3]])
+    (batch, given_heads, length, size), key, value = (site.shape(index, 4) for index in range(3))
+    heads, kv_heads, size, _ = static([likely_heads(given_heads), likely_heads(key[1]), size, value[3]])
+    site.assume_equal(given_heads, heads, "the query's heads and their likely number")
     site.divide(heads, kv_heads, "the number of heads")
     wanted = {1: (batch, kv_heads, key[2], size), 2: (batch, kv_heads, key[2], value[3]), 4: (batch,), 5: (heads,)}
     for index in filter(site.has, wanted):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from foxfire.dtypes import Array
-from foxfire.graph.symbolic import Dim
+from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
 from foxfire.operators.kit.arrays import invalid_value, mismatch
 from foxfire.operators.kit.checks import check_rank, check_shape
 from foxfire.operators.kit.facts import Shape
@@ -49,6 +49,17 @@ def by_head(site: ShapeSite, index: int, heads: int | None) -> Shape:
         return site.shape(index, 4)
     batch, length, hidden = site.shape(index)
     return batch, heads or 0, length, site.divide(hidden, heads or 0, "the hidden size")
+
+
+def likely_heads(dim: Dim) -> Dim:
+    """The number that a count of heads is if the inputs agree on their batch, which the caller must then check.
+
+    An exporter may reshape to [batch, length, -1, size] with the batch of another input, and leave 4 * a // b.
+    """
+    symbols = list(symbols_of(dim))
+    evaluate = compile_dims([dim], symbols)
+    (first,), (second,) = (evaluate([size] * len(symbols)) for size in (61, 1009))
+    return first if first == second else dim
 
 
 def cached_length(site: ShapeSite, key: Shape, value: Shape, past_at: int) -> Dim:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from foxfire.graph.building import Builder
 from foxfire.graph.symbolic import Dim
+from foxfire.operators.attention.heads import likely_heads
 from foxfire.operators.attention.softmax import Scoring
 from foxfire.operators.kit.facts import Shape, Shapes
 from foxfire.operators.record import PRIVATE
@@ -36,6 +37,16 @@ def shape_of(value: ir.Value | None, shapes: Shapes, *ranks: int) -> Shape:
     if shape is None or (ranks and len(shape) not in ranks):
         raise UnrecognisedError
     return shape
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def by_head(value: ir.Value, shapes: Shapes) -> Shape:
+    """Of a value that is [batch, head, position, size]. The private operators check the number of heads."""
+    batch, heads, length, size = shape_of(value, shapes, 4)
+    return batch, likely_heads(heads), length, size
 
 
 def split_heads(x: ir.Value, heads: int, size: int) -> ir.Value:

@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from foxfire.operators.attention.batched import FIRST_MASK
+from foxfire.operators.attention.heads import likely_heads
 from foxfire.operators.kit.facts import Shapes
+from foxfire.passes.attention.caches import without_past
 from foxfire.passes.attention.found import FoundAttention, known_size, op, recognise, shape_of, split_heads
 from foxfire.passes.driver import is_used
 
@@ -46,7 +48,7 @@ def _quotient(whole: int, parts: int | None) -> int:
 def _heads_and_size(x: ir.Value, shapes: Shapes, heads: int | None) -> tuple[int, int]:
     shape = shape_of(x, shapes, 3, 4)
     if len(shape) == 4:
-        return known_size(shape[1]), known_size(shape[3])
+        return known_size(likely_heads(shape[1])), known_size(shape[3])
     return known_size(heads), _quotient(known_size(shape[2]), heads)
 
 
@@ -99,6 +101,13 @@ def _key_count(found: FoundAttention) -> ir.Value:
     return new if found.past is None else op.Add(_length(found.past[0], 2), new)
 
 
+def _with_outer_cache(found: FoundAttention, node: ir.Node, shapes: Shapes) -> FoundAttention:
+    """A window counts from the node's own past, so with one a Concat before the node means something else."""
+    has_own_cache = found.past or found.key_lengths or any(map(is_used, node.outputs[1:]))
+    is_plain = not has_own_cache and max(found.left, found.right) < 0 and found.ranks[1:] == (4, 4)
+    return without_past(found, shapes) if is_plain else found
+
+
 def standard(node: ir.Node, shapes: Shapes) -> FoundAttention:
     given = _attributes(node)
     _, key, _, mask, past_key, past_value, key_lengths = _inputs(node, 7)
@@ -114,6 +123,7 @@ def standard(node: ir.Node, shapes: Shapes) -> FoundAttention:
         past=_pair(past_key, past_value),
         key_lengths=key_lengths,
     )
+    found = _with_outer_cache(found, node, shapes)
     if mask is None:
         return found
     dims, dtype = shape_of(mask, shapes, 0, 1, 2, 3, 4), shapes[mask].dtype
@@ -174,7 +184,7 @@ def multi_head(node: ir.Node, shapes: Shapes) -> FoundAttention:
         query, key, value = (x if rank == 4 else op.Add(x, own) for x, own, rank in parts)
     past = _pair(past_key, past_value)
     found = dataclasses.replace(found, query=query, key=key, value=value, past=past, result_rank=3)
-    return _padded(found, node, shapes, mask, attention_bias)
+    return _with_outer_cache(_padded(found, node, shapes, mask, attention_bias), node, shapes)
 
 
 def after_projection(

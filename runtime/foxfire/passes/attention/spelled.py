@@ -4,14 +4,16 @@ The graph is read backwards from the second product. Each function here takes a 
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from foxfire.graph.function import small_constant
+from foxfire.operators.attention.heads import likely_heads
 from foxfire.operators.kit.facts import Shapes
 from foxfire.operators.kit.parameters import axes_of
-from foxfire.passes.attention.found import FoundAttention, known_size, op, recognise, shape_of
+from foxfire.passes.attention.caches import without_past
+from foxfire.passes.attention.found import FoundAttention, by_head, known_size, op, operands, recognise, shape_of
 from foxfire.passes.driver import is_operator, producer
 
 # The highest score that exporters give to a key in order to hide it.
@@ -28,14 +30,10 @@ class _Scores:
     hides_by_filling: bool = False
 
 
-def _operands(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
-
-
 def _number(value: ir.Value) -> float | None:
     """Of a constant whose elements are all equal, and few, even if it is spread to some shape."""
     if spread := producer(value, "Expand"):
-        return _number(_operands(spread)[0])
+        return _number(operands(spread)[0])
     if filled := producer(value, "ConstantOfShape"):
         given = filled.attributes.get("value")
         return 0.0 if given is None else float(given.value.numpy().item())
@@ -45,9 +43,9 @@ def _number(value: ir.Value) -> float | None:
 
 def _uncast(value: ir.Value, shapes: Shapes) -> ir.Value:
     while (cast := producer(value, "Cast")) and shapes[value].dtype in _FLOATS:
-        if shapes[_operands(cast)[0]].dtype not in _FLOATS:
+        if shapes[operands(cast)[0]].dtype not in _FLOATS:
             break
-        value = _operands(cast)[0]
+        value = operands(cast)[0]
     return value
 
 
@@ -57,7 +55,7 @@ def _unscaled(value: ir.Value, shapes: Shapes) -> tuple[ir.Value, float]:
     node = producer(value, "Mul") or producer(value, "Div")
     for index in () if node is None else (1, 0) if node.op_type == "Mul" else (1,):
         assert node is not None
-        constant, other = _operands(node)[index], _operands(node)[1 - index]
+        constant, other = operands(node)[index], operands(node)[1 - index]
         number = _number(constant) if constant.const_value is not None else None
         if number and math.isfinite(number) and len(shapes[other].shape or ()) == len(shapes[value].shape or ()):
             source, factor = _unscaled(other, shapes)
@@ -70,15 +68,15 @@ def _leads_to_product(value: ir.Value, depth: int = 8) -> bool:
     if node is None or is_operator(node, "MatMul"):
         return node is not None
     passes_on = depth and is_operator(node, "Add", "Mul", "Div", "Tanh", "Where", "Cast")
-    return bool(passes_on) and any(_leads_to_product(each, depth - 1) for each in _operands(node))
+    return bool(passes_on) and any(_leads_to_product(each, depth - 1) for each in operands(node))
 
 
 def _unmasked(value: ir.Value, shapes: Shapes, scores: _Scores) -> ir.Value:
     value = _uncast(value, shapes)
     if node := producer(value, "Add"):
-        source, mask = sorted(_operands(node), key=_leads_to_product, reverse=True)
+        source, mask = sorted(operands(node), key=_leads_to_product, reverse=True)
     elif node := producer(value, "Where"):
-        mask, source, filler = _operands(node)
+        mask, source, filler = operands(node)
         if _number(filler) is None:
             mask, source, filler = op.Not(mask), filler, source
         number = _number(filler)
@@ -94,14 +92,14 @@ def _before_softmax(weights: ir.Value, shapes: Shapes) -> tuple[ir.Value, bool]:
     """And whether PyTorch's guard follows it, which turns the NaN of a query that sees nothing into zeros."""
     weights, is_guarded = _uncast(weights, shapes), False
     if guard := producer(weights, "Where"):
-        condition, zero, weights = _operands(guard)
+        condition, zero, weights = operands(guard)
         test = producer(condition, "IsNaN")
         recognise(test and test.inputs[0] is weights and _number(zero) == 0)
         weights, is_guarded = _uncast(weights, shapes), True
     softmax = producer(weights, "Softmax")
     recognise(softmax and shapes.has_rule(softmax) and axes_of(softmax, shapes) == (3,))
     assert softmax is not None
-    return _operands(softmax)[0], is_guarded
+    return operands(softmax)[0], is_guarded
 
 
 def _permutation(node: ir.Node, shapes: Shapes) -> tuple[int, ...]:
@@ -113,101 +111,57 @@ def _untransposed(keys: ir.Value, shapes: Shapes) -> tuple[ir.Value, tuple[int, 
     """And the order in which its axes are [batch, head, position, size]."""
     if node := producer(keys, "Transpose"):
         order = _permutation(node, shapes)
-        return _operands(node)[0], tuple(order[axis] for axis in _LAST_TWO_SWAPPED)
+        return operands(node)[0], tuple(order[axis] for axis in _LAST_TWO_SWAPPED)
     # PyTorch's newer exporter joins the batch and the heads around the Transpose.
     parted = producer(keys, "Reshape")
     swap = parted and producer(parted.inputs[0], "Transpose")
     joined = swap and producer(swap.inputs[0], "Reshape")
     if swap and joined and _permutation(swap, shapes) == (0, 2, 1):
-        source, middle = _operands(joined)[0], shape_of(joined.outputs[0], shapes, 3)
-        _, heads, length, size = shape_of(source, shapes, 4)
-        if middle[1:] == (length, size) and shape_of(keys, shapes, 4)[1:] == (heads, size, length):
+        source, middle = operands(joined)[0], shape_of(joined.outputs[0], shapes, 3)
+        _, heads, length, size = by_head(source, shapes)
+        if middle[1:] == (length, size) and by_head(keys, shapes)[1:] == (heads, size, length):
             return source, (0, 1, 2, 3)
     return keys, _LAST_TWO_SWAPPED
 
 
-def _unrepeated(x: ir.Value, shapes: Shapes) -> ir.Value:
-    """Without repeat_kv, which gives each head of keys once for every head of queries that shares it."""
-    joined = producer(x, "Reshape")
-    spread = joined and producer(joined.inputs[0], "Expand")
-    widened = spread and producer(spread.inputs[0], "Unsqueeze")
-    if not (spread and widened and shapes.has_rule(widened) and axes_of(widened, shapes) == (2,)):
-        return x
-    source = _operands(widened)[0]
-    given, (batch, heads, length, size) = shape_of(source, shapes, 4), shape_of(x, shapes, 4)
-    _, kv_heads, repeats, _, _ = shape_of(spread.outputs[0], shapes, 5)
-    # Exporters take the batch and the length from the source's own shape, which the analysis cannot always follow.
-    differ = any(isinstance(gap, int) and gap for gap in (batch - given[0], length - given[2]))
-    return source if (kv_heads, kv_heads * repeats, size) == (given[1], heads, given[3]) and not differ else x
-
-
-def _past_and_new(x: ir.Value) -> tuple[ir.Value | None, ir.Value]:
-    node = producer(x, "Concat")
-    if node is None or len(node.inputs) != 2 or node.attributes.get_int("axis") not in (2, -2):
-        return None, x
-    past, new = _operands(node)
-    return past, new
-
-
-def with_outer_cache(found: FoundAttention, shapes: Shapes) -> FoundAttention:
-    """An operator that is given no past, but keys and values that were joined to one before it."""
-    if found.past is not None or found.ranks != (4, 4, 4) or (found.left, found.right) != (-1, -1):
-        return found
-    keys, values = _unrepeated(found.key, shapes), _unrepeated(found.value, shapes)
-    (past_key, key), (past_value, value) = _past_and_new(keys), _past_and_new(values)
-    kv_heads = shape_of(keys, shapes, 4)[1]
-    if not (past_key and past_value and isinstance(kv_heads, int) and shape_of(values, shapes, 4)[1] == kv_heads):
-        return found
-    return replace(found, key=key, value=value, kv_heads=kv_heads, past=(past_key, past_value), present=(keys, values))
-
-
 def ending_in(second: ir.Node, shapes: Shapes) -> FoundAttention:
-    weights, values = _operands(second)
+    weights, values = operands(second)
     recognise(shapes[weights].dtype in _FLOATS)
     masked, is_guarded = _before_softmax(weights, shapes)
     scores = _Scores()
     products, scale = _unscaled(_unmasked(masked, shapes, scores), shapes)
     softcap = 0.0
     if cap := producer(products, "Tanh"):
-        softcap, (products, inner) = scale, _unscaled(_operands(cap)[0], shapes)
+        softcap, (products, inner) = scale, _unscaled(operands(cap)[0], shapes)
         recognise(softcap > 0)
         scale = inner * softcap
     first = producer(products, "MatMul")
     recognise(first)
     assert first is not None
-    (query, query_scale), (keys, key_scale) = (_unscaled(each, shapes) for each in _operands(first))
-    _, heads, _, size = shape_of(query, shapes, 4)
+    (query, query_scale), (keys, key_scale) = (_unscaled(each, shapes) for each in operands(first))
+    (_, heads, _, size), values = by_head(query, shapes), _uncast(values, shapes)
     shape_of(keys, shapes, 4)
     keys, order = _untransposed(keys, shapes)
-    values, past, present = _unrepeated(_uncast(values, shapes), shapes), None, None
-    if order == (0, 1, 2, 3):
-        keys, inner = _unscaled(keys, shapes)
-        keys, key_scale = _unrepeated(keys, shapes), key_scale * inner
-    key_shape, (_, kv_heads, _, value_size) = shape_of(keys, shapes, 4), shape_of(values, shapes, 4)
-    recognise((key_shape[order[1]], key_shape[order[3]]) == (kv_heads, size))
-    recognise(known_size(heads) % known_size(kv_heads) == 0 and shape_of(second.outputs[0], shapes, 4)[1] == heads)
-    if order != (0, 1, 2, 3):
-        keys = op.Transpose(keys, perm=order)
-    else:
-        (past_key, key), (past_value, value) = _past_and_new(keys), _past_and_new(values)
-        if past_key and past_value:
-            past, present, keys, values = (past_key, past_value), (keys, values), key, value
+    keys, inner = _unscaled(keys, shapes)
+    key_shape, (_, value_heads, _, value_size) = shape_of(keys, shapes, 4), by_head(values, shapes)
+    recognise((likely_heads(key_shape[order[1]]), key_shape[order[3]]) == (value_heads, size))
+    recognise(value_heads in (1, heads) and by_head(second.outputs[0], shapes)[1] == heads)
+    is_by_head = order == (0, 1, 2, 3)
     result_type = shapes[second.outputs[0]].dtype
-    return FoundAttention(
+    found = FoundAttention(
         result=second.outputs[0],
         query=query if shapes[query].dtype == result_type else op.Cast(query, to=result_type),
-        key=keys,
+        key=keys if is_by_head else op.Transpose(keys, perm=order),
         value=values,
         ranks=(4, 4, 4),
         heads=known_size(heads),
-        kv_heads=known_size(kv_heads),
+        kv_heads=known_size(value_heads),
         size=known_size(size),
         value_size=known_size(value_size),
-        scale=scale * query_scale * key_scale,
+        scale=scale * query_scale * key_scale * inner,
         softcap=softcap,
-        past=past,
-        present=present or (keys, values),
         masks=tuple(scores.masks),
         hides_by_filling=scores.hides_by_filling,
         blind_gives_nan=not is_guarded,
     )
+    return without_past(found, shapes) if is_by_head else found

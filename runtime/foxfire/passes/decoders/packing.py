@@ -24,8 +24,6 @@ from foxfire.operators.attention.packed import layer_floats
 from foxfire.operators.kit.facts import Shapes
 from foxfire.passes import optimize
 from foxfire.passes.attention import FoundAttention, find_attentions
-from foxfire.passes.attention.found import UnrecognisedError
-from foxfire.passes.attention.spelled import with_outer_cache
 from foxfire.passes.decoders.editing import Editor
 from foxfire.passes.decoders.head import keep_all_positions, pick_before_head
 from foxfire.passes.decoders.probing import Probe, UnpackableError
@@ -67,7 +65,7 @@ def pack_decoder(function: Function, interface: DecoderInterface, context_limit:
         function = optimize(function)
         shapes = analyze(function)
     graph = function.graph
-    attentions = [_with_cache(found, shapes) for found in find_attentions(function, shapes)]
+    attentions = find_attentions(function, shapes)
     _check_caches(function, interface, attentions)
     tables = [_table_rows(found.cos) for found in attentions if found.cos is not None]
     limit = min(filter(None, (context_limit, interface.position_limit, *tables)), default=_LONGEST_CONTEXT)
@@ -140,13 +138,6 @@ def _settle_scales(function: Function, shapes: Shapes) -> bool:
             editor.substitute(result, op.Identity(np.full(shape, contents[0], numpy_type(dtype))))
             settled = True
     return settled
-
-
-def _with_cache(found: FoundAttention, shapes: Shapes) -> FoundAttention:
-    try:
-        return with_outer_cache(found, shapes)
-    except UnrecognisedError:
-        return found
 
 
 def _check_caches(function: Function, interface: DecoderInterface, attentions: Sequence[FoundAttention]) -> None:

@@ -3,7 +3,7 @@
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
 from foxfire.passes.decompose import attention, einsum, fused, quantized, rotary  # noqa: F401
-from foxfire.passes.decompose.parts import RULES, WIDENINGS
+from foxfire.passes.decompose.parts import RULES, TRUSTING, WIDENINGS
 from foxfire.passes.driver import Rewriter, remove_dead_code
 from foxfire.passes.picks import hoist_picks
 from foxfire.passes.simplifying import folding, no_ops, twins
@@ -22,9 +22,9 @@ def decompose(function: Function) -> Function:
     if function.as_written or not (rules or repeats_heads):
         return function
     rewriter = Rewriter(copy_function(function))
-    shares_heads = repeats_heads and attention.share_heads(rewriter)
     rewriter.sweep(WIDENINGS)
-    if not rewriter.sweep(rules) and not shares_heads:
+    trusting = [each for each in TRUSTING if each in rules] + [attention.share_heads] * repeats_heads
+    if not any([rewriter.sweep(trusting, wary=False), rewriter.sweep(rules)]):
         return function
     result = rewriter.function
     rewriter.sweep([no_ops.skip_identity, folding.fold_constants(folding.Allowance(result))])

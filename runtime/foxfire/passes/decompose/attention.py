@@ -2,7 +2,6 @@
 
 import onnx_ir as ir
 
-from foxfire.analysis.shapes import analyze
 from foxfire.passes.attention import FoundAttention, attention_at
 from foxfire.passes.attention.found import UnrecognisedError, private
 from foxfire.passes.attention.fused import after_projection
@@ -41,13 +40,15 @@ def _after_past(found: FoundAttention) -> list[ir.Value]:
     starts, ends = None, found.key_lengths
     if found.past is not None:
         parts = [op.Concat(past, new, axis=2) for past, new in zip(found.past, parts, strict=True)]
-        starts = op.Shape(found.past[0], start=2, end=3)
+        if found.present is not None and found.present[0].producer() is not found.result.producer():
+            parts = list(found.present)  # The graph has these Concats already.
+        starts = op.Shape(found.past[0], start=2, end=3) if max(found.left, found.right) >= 0 else None
     elif ends is not None:
         starts = op.Sub(ends, length_of(query, 2))
     return [_attend(found, [query, *parts], starts, ends, *found.masks), *parts]
 
 
-@decomposition("Attention", domain="", takes_float16=True)
+@decomposition("Attention", domain="", takes_float16=True, trusts_shapes=True)
 @decomposition("MultiHeadAttention", takes_float16=True)
 def attention(fused: Fused) -> Replacement:
     return _after_past(_found(fused))
@@ -123,18 +124,15 @@ def repeats_heads(node: ir.Node) -> bool:
     return joined is not None and producer(joined.inputs[0], "Expand") is not None
 
 
-def share_heads(rewriter: Rewriter) -> bool:
-    """Rewrite the spelled-out attention that has grouped heads. Any other is one step already, as chained products."""
-    # These shapes may rest on assumptions, since the new node checks its own inputs.
-    shapes = analyze(rewriter.function)
-
-    @rule("MatMul")
-    def rewrite(node: ir.Node, _: Rewriter) -> Replacement:
-        found = attention_at(node, shapes) if repeats_heads(node) else None
-        if found is None or found.present is None or found.hides_by_filling or found.heads == found.kv_heads:
-            return None
-        y = _attend(found, [found.query, *found.present], None, None, *found.masks)
-        shapes.infos[y] = shapes[found.result]
-        return y
-
-    return rewriter.sweep([rewrite])
+@rule("MatMul")
+def share_heads(node: ir.Node, rewriter: Rewriter) -> Replacement:
+    """Spelled-out attention with grouped heads. Any other is one step already, as chained products."""
+    shapes = rewriter.shapes
+    found = attention_at(node, shapes) if repeats_heads(node) else None
+    if found is None or found.hides_by_filling or found.heads == found.kv_heads:
+        return None
+    # MatMul and Add would broadcast a single row or query, which the private operator does not.
+    query, *keys, result = (shapes[each].shape for each in (found.query, found.key, found.value, found.result))
+    if not (query and result and all(each and (each[0] == 1) == (result[0] == 1) for each in (query, *keys))):
+        return None
+    return _after_past(found)[0] if (query[2] == 1) == (result[2] == 1) else None

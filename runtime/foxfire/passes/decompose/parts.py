@@ -17,6 +17,8 @@ MICROSOFT = "com.microsoft"
 RULES: list[Rule] = []
 # These go first, so that the others meet only float32.
 WIDENINGS: list[Rule] = []
+# Those of the rules that are first tried with shapes that are not wary.
+TRUSTING: list[Rule] = []
 op = Builder(23)
 Build = Callable[["Fused"], Replacement]
 
@@ -72,9 +74,17 @@ def _in_float32(node: ir.Node, rewriter: Rewriter) -> Replacement:
 
 
 def decomposition(
-    op_types: str, domain: str = MICROSOFT, *, needs_rule: bool = True, takes_float16: bool = False
+    op_types: str,
+    domain: str = MICROSOFT,
+    *,
+    needs_rule: bool = True,
+    takes_float16: bool = False,
+    trusts_shapes: bool = False,
 ) -> Callable[[Build], Build]:
-    """Without `needs_rule`, the node's shapes may be unknown, and what replaces it must check them."""
+    """Without `needs_rule`, the node's shapes may be unknown, and with `trusts_shapes` they may rest on assumptions.
+
+    What replaces it must then check them.
+    """
     if takes_float16:
         WIDENINGS.append(Rule(_in_float32, tuple(op_types.split()), domain))
 
@@ -95,6 +105,8 @@ def decomposition(
                 return None
 
         RULES.append(Rule(apply, tuple(op_types.split()), domain))
+        if trusts_shapes:
+            TRUSTING.append(RULES[-1])
         return build
 
     return register
