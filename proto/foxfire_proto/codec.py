@@ -30,12 +30,12 @@ def element_count(code: int, shape: Sequence[int]) -> int:
     return math.prod(shape)
 
 
-def decode(code: int, shape: Sequence[int], data: bytes | bytearray | memoryview) -> Array:
+def decode(code: int, shape: Sequence[int], data: bytes | bytearray | memoryview, as_text: bool = True) -> Array:
     """The array that `data` holds. A numeric result may be a view of `data`: pass a copy of memory that can change."""
     dims = tuple(shape)
     dtype, count = numpy_type(code), element_count(code, dims)
     if dtype.kind == "O":
-        return decode_strings(dims, _split_strings(memoryview(data), count))
+        return decode_strings(dims, _split_strings(memoryview(data), count), as_text)
     if len(data) != count * dtype.itemsize:
         message = f"{describe_tensor(code, dims)} needs {count * dtype.itemsize} bytes, got {len(data)}"
         raise FoxfireError(Status.INVALID_SIZE, message)
@@ -45,10 +45,10 @@ def decode(code: int, shape: Sequence[int], data: bytes | bytearray | memoryview
     return array if array.flags.aligned else array.copy()
 
 
-def decode_strings(shape: Sequence[int], items: Iterable[bytes | memoryview]) -> Array:
-    """A string tensor from one UTF-8 item for each element."""
+def decode_strings(shape: Sequence[int], items: Iterable[bytes | memoryview], as_text: bool = True) -> Array:
+    """A string tensor from one item for each element. Unless they are read `as_text`, from UTF-8, they stay bytes."""
     try:
-        strings = [str(item, "utf-8") for item in items]
+        strings = [str(item, "utf-8") if as_text else bytes(item) for item in items]
     except UnicodeDecodeError as error:
         raise FoxfireError(Status.INVALID_VALUE, f"a string is not UTF-8: {error}") from None
     if len(strings) != math.prod(shape):

@@ -48,6 +48,7 @@ class Server:
             stack.enter_context(attach(host, observers))
             stack.callback(host.close, cancel=True)
             self.repository = Repository(host, (), settings)
+            stack.callback(self.repository.close)
             self._startup = Startup(self.repository, paths, settings)
             door.metrics.add_models(host, self.repository)
             self._onnxifi = onnxifi.OnnxifiService(door, host, self.repository, handles)

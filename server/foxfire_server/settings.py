@@ -25,6 +25,7 @@ class ServerSettings:
     strict_readiness: bool = option(True, "false turns ready even if a model failed at start, or there is none.")
     verify: bool = option(False, "Check each model against the interpreter before it turns ready.")
     allow_uploads: bool = option(False, "Accept model files in Open Inference load requests.")
+    allow_python_models: bool = option(False, "Run the model.py of each Python step in the repository.")
     allow_shared_memory: bool = option(False, "Let clients on this machine pass tensors in shared memory.")
 
     tls_cert: Path | None = _guard(None, "PEM certificate chain; switches both ports to TLS.")

@@ -404,7 +404,7 @@ def test_a_sequence_that_is_misused_is_refused(new_host, monkeypatch):
         "needs a sequence": refusal(network.run, digit(1)),
         "is not one of": refusal(other.run, digit(1), sequence=sequence),
         "no input 'before'": refusal(network.run, digit(1) | {"before": [[1]]}, sequence=sequence),
-        "carries no state": refusal(plain.open_sequence),
+        "it carries none": refusal(plain.open_sequence, {"digit": [[1]]}),
         "it carries 'before'": refusal(other.open_sequence, {"digit": [[1]]}),
         "got float32[1]": refusal(other.open_sequence, {"before": [1]}),
         "idle_seconds must be": refusal(other.open_sequence, idle_seconds=0),

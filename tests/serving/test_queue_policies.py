@@ -40,7 +40,10 @@ def batching(text):
 
 @pytest.mark.parametrize(("config", "priority", "timeout", "expected"), CASES.values(), ids=CASES)
 def test_the_options_of_a_request(config, priority, timeout, expected):
-    assert Queueing(batching(config)).options(priority, timeout) == {"priority": 0, **expected}
+    assert Queueing(messages.ModelConfig(dynamic_batching=batching(config))).options(priority, timeout) == {
+        "priority": 0,
+        **expected,
+    }
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from foxfire.host.running.batching import Batcher, Batching, PackedTokens, Stack
 from foxfire.host.running.itinerary import CompiledPartition
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
-from foxfire.host.running.run import Run
+from foxfire.host.running.run import Run, RunTarget
 from foxfire.host.running.scheduler import Scheduler
 from foxfire.host.running.sequence import RunSequence
 from foxfire.report import Report
@@ -56,7 +56,7 @@ class HostManager:
         self.devices = tuple(DeviceManager(spec, own_pool=backends.count(spec.backend) > 1) for spec in specs)
         self.scheduler = Scheduler(max_host_queue)
         self._max_queue = max_queue
-        self.tracer: Callable[[Network], Trace | None] | None = None
+        self.tracer: Callable[[RunTarget], Trace | None] | None = None
         self.load_observers: list[Callable[[Network, Function], None]] = []
         self._networks: dict[Network, object] = {}  # Each with the token that its memory is reserved under.
         self._loading: set[object] = set()

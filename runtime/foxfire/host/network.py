@@ -12,7 +12,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.host.running.batching import PackedTokens
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
-from foxfire.host.running.run import Run, check_seconds
+from foxfire.host.running.run import Run, RunTarget, check_seconds
 from foxfire.host.running.scheduler import Scheduler
 from foxfire.host.running.sequence import RunSequence
 from foxfire.report import Report
@@ -25,7 +25,7 @@ class NetworkOwner(Protocol):
     """What a network needs of its host."""
 
     scheduler: Scheduler
-    tracer: "Callable[[Network], Trace | None] | None"
+    tracer: Callable[[RunTarget], Trace | None] | None
 
     def forget(self, network: "Network") -> None: ...
 
@@ -60,6 +60,7 @@ class Network:
         trace: Trace | None = None,
         sequence: RunSequence | None = None,
         ragged: bool = False,
+        is_step: bool = False,
     ) -> Run:
         """Bind a request, for `start` or `execute`.
 
@@ -70,9 +71,12 @@ class Network:
 
         With `ragged` the caller says that more masked positions on the right would not change the answers. The run
         may then be merged with longer ones, if it asks only for the report's `unpadded_outputs`.
+
+        A run that `is_step` of a larger one is traced only into the `trace` of the whole, and leaves its outputs on
+        their device, for the next step.
         """
         start_ns = time.monotonic_ns()
-        if trace is None and self._host.tracer is not None:
+        if trace is None and self._host.tracer is not None and not is_step:
             trace = self._host.tracer(self)
         args = {}
         try:
@@ -94,7 +98,7 @@ class Network:
         run = Run(
             self, bound, requested, start_ns, priority, timeout, queue_timeout, yield_after, max_peers, trace, sequence
         )
-        batcher = self.lane.batcher
+        run.is_step, batcher = is_step, self.lane.batcher
         if ragged and isinstance(batcher, PackedTokens) and batcher.outputs.issuperset(requested):
             run.rows, run.batch_key = batcher.classify_ragged(bound)
         elif batcher is not None and sequence is None:
@@ -128,13 +132,12 @@ class Network:
         """Start a sequence, from the `initial` values of some carried inputs and the model's for the others.
 
         Each state that grows has `room` for so many positions from the start, and needs no more memory until it is
-        longer. The sequence expires when it has had no run for `idle_seconds`.
+        longer. The sequence expires when it has had no run for `idle_seconds`. If the model carries no state, the
+        sequence only keeps its runs in order.
         """
         lane, partitions = self.lane, list(self.lane.partitions)
         if lane.closed:
             raise lane.released_error()
-        if not lane.states:
-            raise FoxfireError(Status.INVALID_STATE, f"model {self.name!r} carries no state")
         if not (isinstance(idle_seconds, Real) and idle_seconds > 0):
             raise FoxfireError(Status.INVALID_VALUE, f"idle_seconds must be above 0, got {idle_seconds!r}")
         if not (isinstance(room, Integral) and room >= 0):

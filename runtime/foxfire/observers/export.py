@@ -1,6 +1,5 @@
 """Chooses the runs to trace, and hands their traces to the exporters on a thread of its own."""
 
-import itertools
 import logging
 import queue
 import threading
@@ -8,7 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from foxfire.host.manager import Network, Run
+from foxfire.host.running.run import Run, RunTarget
+from foxfire.observers.sampling import Sampler
 from foxfire.tracing import TRACEPARENT, Trace, TraceLevel
 
 MAX_PENDING_TRACES = 256
@@ -42,23 +42,22 @@ class Complaint:
 class Exports:
     """Every exporter gets every traced run, whoever asked for the trace. No run waits for an exporter."""
 
-    def __init__(self, exporters: Sequence[Exporter], every: int, level: TraceLevel) -> None:
+    def __init__(self, exporters: Sequence[Exporter], sampler: Sampler, level: TraceLevel) -> None:
         self._exporters = exporters
-        self._every = every
+        self._sampler = sampler
         self._level = level
-        self._count = itertools.count()
         self._pending: queue.Queue[Trace | None] = queue.Queue(MAX_PENDING_TRACES)
         self._complain = Complaint("traces are being lost")
         self._thread = threading.Thread(target=self._export_all, name="foxfire-traces", daemon=True)
         self._thread.start()
 
-    def sample(self, _: Network) -> Trace | None:
+    def sample(self, model: RunTarget) -> Trace | None:
         parent = TRACEPARENT.get()
-        due = self._every and next(self._count) % self._every == 0
-        return Trace(self._level) if due or (parent and any(each.wants(parent) for each in self._exporters)) else None
+        is_wanted = bool(parent) and any(each.wants(parent) for each in self._exporters)
+        return Trace(self._level) if self._sampler.takes(model.name, is_wanted) else None
 
     def observe(self, run: Run) -> None:
-        if run.trace is None:
+        if run.trace is None or run.is_step:
             return
         spans = [span for span in run.trace.spans if span.level in self._level]
         try:

@@ -33,7 +33,10 @@ class OpenTelemetry:
 
     def export(self, trace: Trace) -> None:
         """The SDK's default sampler leaves out a run whose parent is not sampled."""
-        root = next((span for span in trace.spans if span.level == TraceLevel.REQUEST), None) or _around(trace.spans)
+        runs = [
+            span for span in trace.spans if span.level == TraceLevel.REQUEST
+        ]  # An ensemble has one for each step too.
+        root = max(runs, key=lambda span: span.duration_ns) if runs else _around(trace.spans)
         under_root = self._emit(root, _context_of(trace.traceparent), otel.SpanKind.SERVER)
         enclosing: dict[int, list[tuple[int, Context]]] = {}
         for span in sorted(trace.spans, key=lambda each: (each.start_ns, -each.duration_ns)):

@@ -69,7 +69,7 @@ def command(
         raise click.UsageError(f"--draw writes .svg, got {str(draw)!r}")
     from foxfire import check
     from foxfire_server.cli.checking import check_versions
-    from foxfire_server.cli.models import file_of, find_models
+    from foxfire_server.cli.models import find_models, graph_files
     from foxfire_server.cli.targets import check_targets
     from foxfire_server.repository.hub import root_of
 
@@ -87,7 +87,7 @@ def command(
     roots = [root_of(path) for path in paths]
     is_one_file = len(roots) == 1 and not roots[0].path.is_dir()
     findings = [] if is_one_file else find_models(roots)
-    files = [roots[0].path] if is_one_file else [file_of(each) for found in findings for each in found.recipes]
+    files = [roots[0].path] if is_one_file else graph_files(findings)
     if draw and len(files) > 1:
         raise click.UsageError(f"--draw takes one model, and there are {len(files)}")
     check_targets([draw], models=files, others=[plan, *(connection[name] for name in _TLS_FILES)])
@@ -117,9 +117,12 @@ def _show_repository(versions: Iterable["CheckedVersion"], summary: bool, as_jso
         title = f"model {each.model!r}" + (f", version {version}" if version else "")
         if as_json:
             print_json({"model": each.model, "version": version, "ignored_fields": each.ignored} | _to_json(report))
-        elif report.nodes:
+        elif report.nodes or each.note:
             click.secho(printable(title), bold=True)
-            show_report(report, summary)
+            if each.note:
+                click.echo(printable(each.note))
+            else:
+                show_report(report, summary)
             click.echo()
         if not report.ok:
             print_refusal(FoxfireError(report.status, report.message).within(title))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.repository import hub, layout
+from foxfire_server.repository.config import Kind
 from foxfire_server.repository.recipes import Finding, Recipe, survey
 
 _NAMES_SHOWN = 20
@@ -36,7 +37,14 @@ def model_file(path: str) -> Path:
     ((name, recipes, fault),) = usual or findings
     if fault is not None:
         raise fault.within(f"model {name!r}")
+    if recipes[-1].kind is not Kind.ONNX:
+        message = f"model {name!r} is an ensemble or a Python step, which only a server runs; name an ONNX model"
+        raise FoxfireError(Status.UNSUPPORTED_PROPERTY, message)
     return file_of(recipes[-1])
+
+
+def graph_files(findings: Sequence[Finding]) -> list[Path]:
+    return [file_of(each) for found in findings for each in found.recipes if each.kind is Kind.ONNX]
 
 
 def file_of(recipe: Recipe) -> Path:

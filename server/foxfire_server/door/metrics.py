@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from foxfire.errors import Status
-from foxfire.host.manager import HostManager, Network
+from foxfire.host.manager import HostManager
 from foxfire_server.door.budgets import Budgets
 from foxfire_server.door.stalls import Stalls
 from foxfire_server.door.statistics import Statistics
@@ -35,8 +35,10 @@ _HISTOGRAMS = (
 class CountedModel(Protocol):
     name: str
     version: str
-    network: Network
     statistics: Statistics
+
+    @property
+    def queue_depth(self) -> int: ...
 
 
 class CountedModels(Protocol):
@@ -83,7 +85,7 @@ class _ModelMetrics(Collector):
         yield from _histograms(everything)
         # A dashboard that lists the models should not show a nameless one where nobody loads graphs.
         yield from _tritons_counters(everything if others.success.count or others.failure.count else served)
-        depths = {(model.name, model.version): model.network.queue_depth for model in models}
+        depths = {(model.name, model.version): model.queue_depth for model in models}
         yield _gauge("foxfire_queue_depth", "Runs that wait for a model.", _MODEL, depths)
         yield _gauge("nv_inference_pending_request_count", "As foxfire_queue_depth.", _MODEL, depths)
         yield _gauge("foxfire_host_queue_depth", "Runs that wait, in all.", (), {(): self._host.queue_depth})

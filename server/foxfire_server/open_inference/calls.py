@@ -18,14 +18,13 @@ from foxfire_server.open_inference.tensors import Parameters, Request
 from foxfire_server.repository import layout
 from foxfire_server.repository.config import Config
 from foxfire_server.repository.manager import Repository
-from foxfire_server.repository.model import ServedModel
+from foxfire_server.repository.served import ServedModel
 
 _EXTENSIONS = (
     *("classification", "model_repository", "model_repository(unload_dependents)", "schedule_policy"),
-    *("model_configuration", "binary_tensor_data", "parameters", "statistics"),
+    *("model_configuration", "binary_tensor_data", "parameters", "statistics", "sequence", "sequence(string_id)"),
 )
 _UPLOAD = re.compile(rf"file:({layout.VERSION.pattern})/{re.escape(layout.MODEL_FILE)}")
-_QUICK_NS = 1_000_000
 
 
 class OpenInferenceCalls:
@@ -33,21 +32,12 @@ class OpenInferenceCalls:
         self.door, self.repository, self._host = door, repository, host
 
     def start(self, request: Request, visit: Visit, *, wait: bool) -> Inference:
-        """Start an inference. With `wait`, or if the model is quick, it is computed before this returns."""
+        """Start an inference. With `wait`, or if the model is quick, it may be computed before this returns."""
         self.door.refuse_if_stopping()
         model = self.repository.acquire(request.model, request.version)
         try:
             visit.count_in(model.statistics, model.version)
-            inference = Inference(model, request, self.door.regions, visit)
-            try:
-                if wait or (0 < model.statistics.last_compute_ns < _QUICK_NS and not model.queueing.max_delay):
-                    model.network.execute(inference.run)
-                else:
-                    model.network.start(inference.run)
-            except FoxfireError:
-                if inference.run.error is None:  # Otherwise `outputs` reports it.
-                    raise
-            return inference
+            return Inference(model, request, self.door.regions, visit, wait)
         finally:
             self.repository.release(model)
 
@@ -59,7 +49,7 @@ class OpenInferenceCalls:
         return any(version in ("", model.version) for model in self.repository.serving(name))
 
     def model_metadata(self, name: str, version: str) -> dict[str, Any]:
-        signature = self.repository.find(name, version).signature
+        found = self.repository.find(name, version)
         inputs, outputs = (
             [
                 {
@@ -70,13 +60,13 @@ class OpenInferenceCalls:
                 for each in side.values()
                 if each.datatype is not None
             ]
-            for side in (signature.inputs, signature.outputs)
+            for side in (found.signature.inputs, found.signature.outputs)
         )
         versions = [model.version for model in self.repository.serving(name) if version in ("", model.version)]
         return {
             "name": name,
             "versions": versions,
-            "platform": "onnxruntime_onnx",
+            "platform": found.config.platform or found.config.backend,
             "inputs": inputs,
             "outputs": outputs,
         }
@@ -108,6 +98,9 @@ class OpenInferenceCalls:
             files[int(match[1])] = contents
         self.repository.load(name, config, files)
 
+    def unload(self, name: str, parameters: Parameters) -> None:
+        self.repository.unload(name, with_members=parameters.get("unload_dependents") is True)
+
     def region_status(self, name: str) -> list[dict[str, Any]]:
         fields = ("name", "key", "offset", "byte_size")
         return [{field: getattr(region, field) for field in fields} for region in self.door.regions.status(name)]
@@ -122,5 +115,5 @@ class OpenInferenceCalls:
 
 
 def _model_statistics(model: ServedModel) -> dict[str, Any]:
-    memory = [{"type": "CPU", "id": 0, "byte_size": model.network.report.memory_bytes}]
+    memory = [{"type": "CPU", "id": 0, "byte_size": model.executor.memory_bytes}]
     return {"name": model.name, "version": model.version, **model.statistics.describe(), "memory_usage": memory}

@@ -85,7 +85,7 @@ def _simple_calls(calls: OpenInferenceCalls) -> dict[str, _SimpleCall]:
         "ModelStatistics": lambda ask: calls.statistics(ask.name, ask.version),
         "RepositoryIndex": lambda ask: {"models": calls.index(ask.ready)},
         "RepositoryModelLoad": lambda ask: calls.load(ask.model_name, grpc_codec.read_parameters(ask.parameters)),
-        "RepositoryModelUnload": lambda ask: calls.repository.unload(ask.model_name),
+        "RepositoryModelUnload": lambda ask: calls.unload(ask.model_name, grpc_codec.read_parameters(ask.parameters)),
         "SystemSharedMemoryStatus": lambda ask: {
             "regions": {each["name"]: each for each in calls.region_status(ask.name)}
         },

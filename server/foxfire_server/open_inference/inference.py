@@ -5,47 +5,56 @@ from foxfire.host.manager import Run
 from foxfire_server.door.shared_memory import SharedRegions
 from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference import tensors
-from foxfire_server.open_inference.tensors import Output, Request
-from foxfire_server.repository.model import ServedModel
+from foxfire_server.open_inference.tensors import Output, Parameters, Request
+from foxfire_server.repository.sequencing import SequenceMark
+from foxfire_server.repository.served import RequestOptions, ServedModel
+
+_QUICK_NS = 1_000_000
+_MAX_ID_LENGTH = 1024
 
 
 class Inference:
-    """Its `run` is bound, and the caller starts it."""
+    """It starts when it is made. With `wait`, or if the model is quick, it may be computed by then."""
 
-    __slots__ = ("_batched", "_queue_timeout", "_wanted", "run", "version")
+    __slots__ = ("_batched", "_model", "_options", "_wanted", "run", "version")
 
-    def __init__(self, model: ServedModel, request: Request, regions: SharedRegions, visit: Visit) -> None:
-        signature = model.signature.for_request((each.name, each.shape) for each in request.inputs)
-        self.version, self._batched, queue_options = model.version, signature.batched, model.queueing.default_options
+    def __init__(self, model: ServedModel, request: Request, regions: SharedRegions, visit: Visit, wait: bool) -> None:
+        def follow(run: Run) -> None:
+            visit.follow(run, rows=shape[0] if shape else 1)
+
+        options = RequestOptions(visit.timeout, follow, request.id)
         if parameters := request.parameters:
-            if parameters.get("sequence_id"):
-                raise FoxfireError(Status.UNSUPPORTED_PROPERTY, "parameter 'sequence_id': models here keep no state")
             priority, timeout_us = (tensors.whole_number(parameters, key) for key in ("priority", "timeout"))
-            queue_options = model.queueing.options(priority, timeout_us)
-        self._queue_timeout = queue_options.get("queue_timeout")
+            mark = _sequence_mark(parameters)
+            options = options._replace(parameters=parameters, priority=priority, timeout_us=timeout_us, sequence=mark)
+            model = model.for_sequence(mark)
+        signature = model.signature.for_request((each.name, each.shape) for each in request.inputs)
+        self.version, self._batched, self._model = model.version, signature.batched, model
+        shape = request.inputs[0].shape if signature.batched and request.inputs else ()
         self._wanted = tensors.select_outputs(request.outputs, signature, regions)
         inputs = tensors.read_inputs(request.inputs, signature, regions)
-        self.run: Run = model.network.prepare(
-            inputs, [each.tensor.name for each in self._wanted], timeout=visit.timeout, **queue_options
-        )
-        shape = request.inputs[0].shape if signature.batched and request.inputs else ()
-        visit.follow(self.run, rows=shape[0] if shape else 1)
+        is_quick = 0 < model.statistics.last_compute_ns < _QUICK_NS and not model.queueing.max_delay
+        names = [each.tensor.name for each in self._wanted]
+        self.run: Run = model.executor.submit(inputs, names, options, wait=wait or is_quick)
+        self._options = options
 
     def outputs(self) -> list[Output]:
-        """Wait for the run."""
-        try:
-            values = self.run.result()
-        except FoxfireError as error:
-            raise self._as_triton_reports(error) from None
-        return [tensors.write_output(each, values[each.tensor.name], self._batched) for each in self._wanted]
+        """Wait for the run. Only a Python step may leave out an output."""
+        values = self._model.result_of(self.run, self._options)
+        given = [each for each in self._wanted if each.tensor.name in values]
+        return [tensors.write_output(each, values[each.tensor.name], self._batched) for each in given]
 
-    def _as_triton_reports(self, error: FoxfireError) -> FoxfireError:
-        """Clients retry, and some match the text, when a request never left the queue."""
-        if self.run.started_ns:
-            return error
-        if error.status is Status.NO_DEVICE_RESOURCES:
-            return error.within("Exceeds maximum queue size")
-        waited_out = self._queue_timeout is not None and self.run.queue_ns >= int(self._queue_timeout * 1e9)
-        if error.status is Status.DEADLINE_EXCEEDED and waited_out:
-            return FoxfireError(Status.NO_DEVICE_RESOURCES, f"Request timeout expired: {error.message}")
-        return error
+
+def _sequence_mark(parameters: Parameters) -> SequenceMark | None:
+    """An id of 0 or "" is none."""
+    id = parameters.get("sequence_id", 0)
+    if not isinstance(id, str):
+        id = tensors.whole_number(parameters, "sequence_id")
+    elif len(id) > _MAX_ID_LENGTH:
+        raise FoxfireError(
+            Status.INVALID_VALUE, f"parameter 'sequence_id' may have {_MAX_ID_LENGTH} characters at most"
+        )
+    flags = [parameters.get(key, False) for key in ("sequence_start", "sequence_end")]
+    if not all(isinstance(flag, bool) for flag in flags):
+        raise FoxfireError(Status.INVALID_VALUE, "the parameters 'sequence_start' and 'sequence_end' are true or false")
+    return SequenceMark(id, *flags) if id else None

@@ -158,6 +158,7 @@ def write_response(
             parameters["binary_data_size"], array = len(binaries[-1]), None
         else:
             elements += array.size
+            array = _as_text(output.name, array) if output.datatype == "BYTES" else array
         entries.append((entry | {"parameters": parameters} if parameters else entry, array))
     fields = {"model_name": request.model, "model_version": version, **({"id": request.id} if request.id else {})}
     if not json_text.is_long(elements):
@@ -172,6 +173,15 @@ def write_response(
         visit.hold_answer(size)
         text.append(piece)
     return text, binaries
+
+
+def _as_text(name: str, strings: Array) -> Array:
+    """A Python step gives bytes, which JSON holds only if they are text."""
+    items = strings.ravel().tolist()
+    try:
+        return codec.decode_strings(strings.shape, items) if items and isinstance(items[0], bytes) else strings
+    except FoxfireError as error:
+        raise error.within(f"output {name!r} must be asked for with the parameter binary_data") from None
 
 
 def _long_json(fields: dict[str, Any], entries: Sequence[tuple[dict[str, Any], Array | None]]) -> Iterator[bytes]:

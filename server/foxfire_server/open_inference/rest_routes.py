@@ -5,8 +5,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from google.protobuf import json_format
-
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.door.access import Right
 from foxfire_server.door.http.body import WINDOW_BITS
@@ -16,6 +14,7 @@ from foxfire_server.open_inference import rest_codec
 from foxfire_server.open_inference.calls import OpenInferenceCalls
 from foxfire_server.open_inference.rest_codec import JSON_LENGTH_HEADER
 from foxfire_server.open_inference.tensors import Request, whole_number
+from foxfire_server.repository.config import as_json
 
 _COMPRESS_FROM_BYTES = 1024
 
@@ -60,7 +59,7 @@ class _Routes:
         yield Route("POST", "/v2/repository/index", Right.INFER, _json(self._index))
         model = "/v2/repository/models/{model}"
         yield Route("POST", f"{model}/load", Right.LOAD, _json(self._load))
-        yield Route("POST", f"{model}/unload", Right.LOAD, _json(lambda ask: calls.repository.unload(ask.visit.model)))
+        yield Route("POST", f"{model}/unload", Right.LOAD, _json(self._unload))
         region = "/v2/systemsharedmemory/region/{region}"
         yield Route("POST", f"{region}/register", Right.INFER, _json(self._register))
         for path in (region, "/v2/systemsharedmemory"):
@@ -75,11 +74,7 @@ class _Routes:
         return _probe(self._calls.model_ready(ask.visit.model, ask.visit.version), name=ask.visit.model)
 
     def _config(self, name: str, version: str) -> dict[str, Any]:
-        config = self._calls.model_config(name, version)
-        fields = json_format.MessageToDict(
-            config, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-        )
-        return _with_numbers(fields, config.DESCRIPTOR)
+        return as_json(self._calls.model_config(name, version))
 
     def _index(self, ask: Ask) -> list[dict[str, str]]:
         entries = self._calls.index(member(self._fields(ask), "ready", bool))
@@ -93,6 +88,9 @@ class _Routes:
             except ValueError as error:
                 raise FoxfireError(Status.INVALID_VALUE, f"parameter {key!r} is not base64: {error}") from None
         self._calls.load(ask.visit.model, parameters)
+
+    def _unload(self, ask: Ask) -> None:
+        self._calls.unload(ask.visit.model, member(self._fields(ask), "parameters", dict))
 
     def _register(self, ask: Ask) -> None:
         fields = self._fields(ask)
@@ -131,18 +129,3 @@ def _compressed(answer: Answer, accepted: str) -> Answer:
     compressor = zlib.compressobj(1, wbits=WINDOW_BITS[encoding])
     pieces = [*map(compressor.compress, answer.pieces), compressor.flush()]
     return Answer(pieces, headers={**answer.headers, "Content-Encoding": encoding})
-
-
-def _with_numbers(fields: dict[str, Any], message: Any) -> dict[str, Any]:
-    """Protobuf's JSON has 64-bit integers as strings, where Triton's clients expect numbers."""
-
-    def convert(value: Any, field: Any) -> Any:
-        if isinstance(value, list):
-            return [convert(each, field) for each in value]
-        if field.message_type is None:
-            return int(value) if field.cpp_type in (field.CPPTYPE_INT64, field.CPPTYPE_UINT64) else value
-        if field.message_type.GetOptions().map_entry:
-            return {key: convert(each, field.message_type.fields_by_name["value"]) for key, each in value.items()}
-        return _with_numbers(value, field.message_type)
-
-    return {name: convert(value, message.fields_by_name[name]) for name, value in fields.items()}

@@ -15,7 +15,7 @@ from foxfire_proto import codec
 from foxfire_server.door.http.json_text import LongArray
 from foxfire_server.door.shared_memory import SharedRegion, SharedRegions
 from foxfire_server.door.turns import in_turns
-from foxfire_server.repository.signature import CODES, DATATYPES, Signature, Tensor, fits, reshape
+from foxfire_server.repository.signature import CODES, DATATYPES, Signature, Tensor, check_input, reshape
 
 Parameters = Mapping[str, Any]
 
@@ -140,29 +140,27 @@ def _read(given: Input, tensor: Tensor, max_rows: int, regions: SharedRegions) -
     if data is None:
         raise FoxfireError(Status.INVALID_SIZE, "it has no data")
     if isinstance(data, (bytes, memoryview)):
-        array = codec.decode(code, shape, data)
+        array = codec.decode(code, shape, data, not tensor.is_binary)
     else:
-        array = _from_elements(given.datatype, shape, data)
-    if shape != tensor.shape and not fits(shape, tensor.shape):
-        message = f"expected shape {list(tensor.shape or ())}, where -1 is any size; got {list(shape)}"
-        raise FoxfireError(Status.MISMATCHING_SHAPE, message)
-    if max_rows and shape and shape[0] > max_rows:
-        raise FoxfireError(Status.MISMATCHING_SHAPE, f"it has {shape[0]} rows, but max_batch_size is {max_rows}")
+        array = _from_elements(given.datatype, shape, data, not tensor.is_binary)
+    check_input(tensor, shape, max_rows)
     return array if tensor.model_shape is None else reshape(array, tensor.shape or (), tensor.model_shape)
 
 
-def _from_elements(datatype: str, shape: tuple[int, ...], elements: list[Any] | Iterator[list[Any]]) -> Array:
+def _from_elements(
+    datatype: str, shape: tuple[int, ...], elements: list[Any] | Iterator[list[Any]], as_text: bool
+) -> Array:
     count = codec.element_count(CODES[datatype], shape)
     if isinstance(elements, list):
-        flat = _convert(datatype, elements)
+        flat = _convert(datatype, elements, as_text)
     else:
-        flat = np.concatenate(list(in_turns(_convert(datatype, run) for run in elements)))
+        flat = np.concatenate(list(in_turns(_convert(datatype, run, as_text) for run in elements)))
     if flat.size != count:
         raise FoxfireError(Status.INVALID_SIZE, f"shape {list(shape)} needs {count} elements, got {flat.size}")
     return flat.reshape(shape)
 
 
-def _convert(datatype: str, elements: list[Any]) -> Array:
+def _convert(datatype: str, elements: list[Any], as_text: bool) -> Array:
     """NumPy alone would turn 1.5 into 1, and "2" into 2."""
     dtype = numpy_type(CODES[datatype])
     allowed = _ELEMENT_TYPES.get(dtype.kind, _FLOAT_ELEMENT_TYPES)
@@ -174,7 +172,7 @@ def _convert(datatype: str, elements: list[Any]) -> Array:
                 raise FoxfireError(Status.INVALID_VALUE, f"{_sketch(shown)} is not a {datatype} value")
         elements = list(map(int, elements)) if dtype.kind in "iu" else elements
     if dtype.kind == "O":
-        return codec.decode_strings([len(elements)], elements)
+        return codec.decode_strings([len(elements)], elements, as_text)
     try:
         with np.errstate(over="raise"):
             return np.array(elements, np.float32 if datatype == "BF16" else dtype).astype(dtype, copy=False)
@@ -212,8 +210,7 @@ def write_output(wanted: Wanted, value: Value, batched: bool) -> Output:
     tensor, parameters = wanted.tensor, dict[str, Any]()
     array = value
     if tensor.classes is not None and isinstance(value, list):
-        table = [[row[key] for key in tensor.classes] for row in value]
-        array = np.array(table, np.float32).reshape(len(value), len(tensor.classes))
+        array = tensor.as_table(value)
         parameters["labels"] = json.dumps(tensor.classes)
     if not isinstance(array, np.ndarray) or (datatype := _datatype(array.dtype)) is None:
         raise _no_wire_form(f"output {tensor.name!r} is a {describe(array)}")

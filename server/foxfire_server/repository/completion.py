@@ -14,35 +14,49 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire_proto.open_inference import messages
 from foxfire_server.repository.config import Config, read_text
-from foxfire_server.repository.signature import DATATYPES, Shape, Signature, Tensor
+from foxfire_server.repository.signature import CODES, DATATYPES, Shape, Signature, Tensor, agree
 
 _CONFIG_TYPES = messages.ModelInput.DESCRIPTOR.fields_by_name["data_type"].enum_type
 
 
 def describe(function: Function, config: Config, folder: Path | None) -> Signature:
     """Raises if the configuration contradicts the model. `folder` holds the label files."""
-    inputs = {spec.name: _tensor(spec) for spec in function.inputs}
+    sequences = config.sequence_batching
+    supplied = frozenset(
+        [each.name for each in sequences.control_input] + [each.input_name for each in sequences.state]
+    )
+    inputs = {spec.name: _tensor(spec) for spec in function.inputs if spec.name not in supplied}
     outputs = {
         spec.name: _as_table(_tensor(spec), value)
         for spec, value in zip(function.outputs, function.graph.outputs, strict=True)
     }
+    if clash := supplied & {each.name for each in config.input}:
+        raise _conflict(f"{min(clash)!r} is given by sequence_batching, so it cannot be listed as an input too")
     listed_inputs = _listed("input", config.input, inputs)
     listed_outputs = _listed("output", config.output, outputs)
-    outputs = {name: outputs[name] for name in listed_outputs or outputs}
+    carried = {each.output_name for each in sequences.state}
+    outputs = {name: outputs[name] for name in listed_outputs or [each for each in outputs if each not in carried]}
     batched = _is_batched(config, inputs, outputs)
     batch_axis = (-1,) if batched else ()
     outputs |= _corrected(function, listed_outputs, outputs, batch_axis)
-    for name, entry in listed_inputs.items():
-        inputs[name] = _narrow(f"input {name!r}", inputs[name], entry, batch_axis)
-    for name, entry in listed_outputs.items():
-        outputs[name] = _narrow(f"output {name!r}", outputs[name], entry, batch_axis)
-        if entry.label_filename and folder is not None:
-            outputs[name] = replace(outputs[name], labels=_read_labels(folder / entry.label_filename))
+    inputs |= _narrowed("input", listed_inputs, inputs, batch_axis, None)
+    outputs |= _narrowed("output", listed_outputs, outputs, batch_axis, folder)
     for each in inputs.values():
         if batched and each.required and each.shape is not None and each.shape[:1] != (-1,):
             raise _conflict(f"max_batch_size needs a variable first axis, but {each.name!r} is {list(each.shape)}")
-    signature = Signature(inputs, outputs, batched, config.max_batch_size)
+    signature = Signature(inputs, outputs, batched, config.max_batch_size, supplied=supplied)
     return replace(signature, padded=_padded(signature, config))
+
+
+def describe_without_graph(config: Config, folder: Path | None) -> Signature:
+    """For an ensemble or a Python step, of which the configuration alone tells."""
+    batch_axis = (-1,) if config.max_batch_size else ()
+    sides = []
+    for kind, entries, labels in (("input", config.input, None), ("output", config.output, folder)):
+        tensors = {entry.name: _stated_tensor(kind, entry) for entry in entries}
+        sides.append(_narrowed(kind, _listed(kind, entries, tensors), tensors, batch_axis, labels))
+    supplied = frozenset(each.name for each in config.sequence_batching.control_input)
+    return Signature(sides[0], sides[1], bool(batch_axis), config.max_batch_size, supplied=supplied)
 
 
 def complete(config: Config, signature: Signature) -> None:
@@ -63,6 +77,15 @@ def check_type(place: str, tensor: Tensor, data_type: int) -> None:
     if data_type and data_type != _config_type(tensor):
         given = getattr(_CONFIG_TYPES.values_by_number.get(data_type), "name", data_type)
         raise _conflict(f"{place} is {tensor.onnx_type}, not {given}")
+
+
+def datatype_of(place: str, data_type: int) -> str:
+    """The protocol's name for a `data_type` that must be given."""
+    name = getattr(_CONFIG_TYPES.values_by_number.get(data_type), "name", "")
+    datatype = name.removeprefix("TYPE_").replace("STRING", "BYTES")
+    if datatype not in CODES:
+        raise FoxfireError(Status.INVALID_PROPERTY, f"{place} needs a data_type, such as TYPE_FP32")
+    return datatype
 
 
 def _conflict(message: str) -> FoxfireError:
@@ -150,7 +173,7 @@ def _padded(signature: Signature, config: Config) -> Signature | None:
 
     inputs = {name: each if name in sized_inputs else pad(each) for name, each in signature.inputs.items()}
     outputs = {name: each if name in sized_outputs else pad(each) for name, each in signature.outputs.items()}
-    return None if inputs == signature.inputs else Signature(inputs, outputs, batched, signature.max_rows)
+    return None if inputs == signature.inputs else replace(signature, inputs=inputs, outputs=outputs, batched=batched)
 
 
 # What the configuration says
@@ -165,6 +188,24 @@ def _listed(kind: str, entries: Iterable[Any], tensors: Mapping[str, Tensor]) ->
             raise _conflict(f"{kind} {entry.name!r} is listed twice")
         listed[entry.name] = entry
     return listed
+
+
+def _stated_tensor(kind: str, entry: Any) -> Tensor:
+    datatype = datatype_of(f"{kind} {entry.name!r}", entry.data_type)
+    required = not getattr(entry, "optional", False)
+    return Tensor(entry.name, datatype, datatype, None, required, is_binary=True)
+
+
+def _narrowed(
+    kind: str, entries: Mapping[str, Any], tensors: Mapping[str, Tensor], batch_axis: Shape, folder: Path | None
+) -> dict[str, Tensor]:
+    """The listed tensors, with their labels if a `folder` holds them."""
+    narrowed = {}
+    for name, entry in entries.items():
+        narrowed[name] = _narrow(f"{kind} {name!r}", tensors[name], entry, batch_axis)
+        if folder is not None and entry.label_filename:
+            narrowed[name] = replace(narrowed[name], labels=_read_labels(folder / entry.label_filename))
+    return narrowed
 
 
 def _narrow(place: str, tensor: Tensor, entry: Any, batch_axis: Shape) -> Tensor:
@@ -195,9 +236,7 @@ def _model_shape(entry: Any, batch_axis: Shape, declared: Shape | None) -> Shape
         return shape
     if declared == () and set(shape) == {1}:  # Triton's way to write a scalar.
         return ()
-    if len(shape) != len(declared):
-        return None
-    return shape if all(-1 in (a, b) or a == b for a, b in zip(shape, declared, strict=True)) else None
+    return shape if agree(shape, declared) else None
 
 
 def _volume(shape: Shape) -> tuple[int, int]:

@@ -17,6 +17,8 @@ _UNUSED = (
     *("metric_tags", "model_metrics", "model_operations", "runtime"),
 )
 _UNUSED_IN_BATCHING = ("preferred_batch_size", "preserve_ordering")
+_UNUSED_IN_OLDEST = (*_UNUSED_IN_BATCHING, "max_candidate_sequences")
+_UNUSED_IN_STATES = ("use_same_buffer_for_input_output", "use_growable_memory")
 _UNUSED_IN_TENSORS = ("is_shape_tensor", "is_non_linear_format_io")
 _PUNCTUATION = frozenset(":,;{}<>[]")
 
@@ -28,6 +30,15 @@ def unused(config: Any) -> Iterator[str]:
     yield from (f"dynamic_batching.{name}" for name in _present(batching, _UNUSED_IN_BATCHING))
     if batching.priority_queue_policy and not batching.priority_levels:
         yield "dynamic_batching.priority_queue_policy"
+    sequences, ensemble = config.sequence_batching, config.ensemble_scheduling
+    for path, parts, names in (
+        ("sequence_batching.direct", [sequences.direct], ("minimum_slot_utilization",)),
+        ("sequence_batching.oldest", [sequences.oldest], _UNUSED_IN_OLDEST),
+        ("sequence_batching.state", sequences.state, _UNUSED_IN_STATES),
+        ("ensemble_scheduling", [ensemble], ("max_inflight_requests",)),
+        ("ensemble_scheduling.step", ensemble.step, ("model_namespace",)),
+    ):
+        yield from (f"{path}.{name}" for part in parts for name in _present(part, names))
     for side in ("input", "output"):
         for entry in getattr(config, side):
             yield from (f"{side}.{name}" for name in _present(entry, _UNUSED_IN_TENSORS))

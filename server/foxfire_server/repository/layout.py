@@ -10,13 +10,15 @@ from foxfire.errors import FoxfireError, Status
 
 CONFIG_FILE = "config.pbtxt"
 MODEL_FILE = "model.onnx"
+PYTHON_FILE = "model.py"
 WARM_UP_FOLDER = "warmup"
+INITIAL_STATE_FOLDER = "initial_state"
 VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 @dataclass(frozen=True)
 class Root:
-    """A path given to `foxfire serve`. `name` replaces the stem of a single file."""
+    """A path given to `foxfire serve`. `name` is given to the one model that it holds."""
 
     path: Path
     name: str | None = None
@@ -32,7 +34,7 @@ def discover(roots: Iterable[Root]) -> dict[str, list[Path]]:
     """The files or folders that claim each model name. Raises OSError if a folder cannot be listed."""
     found: dict[str, list[Path]] = {}
     for root in roots:
-        if root.path.is_file() or _has_versions(root.path):
+        if root.path.is_file() or _has_versions(root.path) or (root.name and (root.path / MODEL_FILE).is_file()):
             paths = [root.path]
         elif root.path.exists():
             paths = [path for path in sorted(root.path.iterdir()) if _is_model(path)]
@@ -51,7 +53,12 @@ def _name(path: Path) -> str:
 
 def _has_versions(folder: Path) -> bool:
     """Whether a root is itself one model's folder, and not a repository."""
-    return any((each / MODEL_FILE).exists() for each in version_folders(folder)) or (folder / CONFIG_FILE).is_file()
+    return (folder / CONFIG_FILE).is_file() or holds(folder, MODEL_FILE) or holds(folder, PYTHON_FILE)
+
+
+def holds(folder: Path, filename: str) -> bool:
+    """Whether a version folder has this file."""
+    return any((each / filename).exists() for each in version_folders(folder))
 
 
 def _is_model(path: Path) -> bool:

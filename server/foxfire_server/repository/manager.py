@@ -1,23 +1,28 @@
 """Loads, reloads and unloads the served models without dropping a request."""
 
+import itertools
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.manager import HostManager, Network, Run
+from foxfire.host.manager import HostManager, Run
 from foxfire.host.running.run import RunTarget
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository import layout
-from foxfire_server.repository.model import ServedModel, build
+from foxfire_server.repository.config import Kind
+from foxfire_server.repository.executors.wiring import member_names, members_first
+from foxfire_server.repository.model import build
 from foxfire_server.repository.recipes import Recipe, read_recipes, unreadable
+from foxfire_server.repository.retirement import Retirement
+from foxfire_server.repository.served import ServedModel
 from foxfire_server.repository.watched_files import Fingerprint, WatchedFiles
 from foxfire_server.settings import ServerSettings
 
@@ -37,11 +42,19 @@ class _Entry:
     failed_at_start: bool = False  # Until it is loaded or unloaded.
     tried: Fingerprint | None = None
     seen: Fingerprint | None = None
+    changes: int = 0  # A new number whenever `versions` is replaced.
+    is_only_member: bool = False  # Whether it was loaded for an ensemble, and never asked for itself.
+    ensemble: Sequence[Recipe] = ()  # As last read, if it is one.
+    members_tried: tuple[int, ...] = ()  # The `changes` of its members when it was last built.
     changing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Repository:
-    """`on_change` is called, with no lock held that a request needs, when the models that are served have changed."""
+    """`on_change` is called, with no lock held that a request needs, when the models that are served have changed.
+
+    An ensemble holds the members that it was checked against. When one changes, the ensemble is built again, like any
+    reload: if they no longer fit, it goes on serving with the old member.
+    """
 
     def __init__(self, host: HostManager, roots: Sequence[layout.Root], settings: ServerSettings) -> None:
         self._host, self._settings = host, settings
@@ -53,6 +66,8 @@ class Repository:
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.Lock()
         self._unused = threading.Condition(self._lock)
+        self._changes = itertools.count(1)
+        self._retirement = Retirement()
         self._statistics: weakref.WeakKeyDictionary[RunTarget, Statistics] = weakref.WeakKeyDictionary()
         self.other_runs = Statistics()  # Of the graphs that ONNXIFI clients load.
         host.add_observer(self._observe)
@@ -95,6 +110,17 @@ class Repository:
             if not model.users:
                 self._unused.notify_all()
 
+    def hold(self, name: str, version: str) -> ServedModel:
+        """As `acquire`, for an ensemble, until `let_go`. A reload does not wait for that."""
+        with self._lock:
+            model = self.find(name, version)
+            model.holders += 1
+        return model
+
+    def let_go(self, model: ServedModel) -> None:
+        with self._lock:
+            model.holders -= 1
+
     def serving(self, name: str | None = None) -> list[ServedModel]:
         entries = [entry for key, entry in sorted(self._entries.copy().items()) if name in (None, key)]
         return [model for entry in entries for model in entry.versions.values()]
@@ -125,11 +151,13 @@ class Repository:
     def load_wanted(self, stop: threading.Event) -> list[FoxfireError]:
         """The first load of each model, and its faults. One that fails does not stop the rest."""
         self._scan()
-        faults = []
+        faults, wanted = [], {name for name, entry in self._entries.copy().items() if entry.wanted}
         for name, entry in self._entries.copy().items():
-            if entry.wanted and not stop.is_set():
+            if name in wanted and not stop.is_set():
+                entry.is_only_member = False
                 try:
-                    self.load(name)
+                    if not entry.versions:  # An ensemble may have needed it already.
+                        self.load(name)
                 except FoxfireError as error:
                     entry.failed_at_start = True
                     faults.append(error)
@@ -137,30 +165,26 @@ class Repository:
         return faults
 
     def load(self, name: str, config: str | None = None, files: Mapping[int, bytes] | None = None) -> None:
-        """Load or reload. `config` is JSON that replaces config.pbtxt, and `files` replace the versions on disk."""
-        self._scan()
-        with self._changing(name, create=bool(files)) as entry:
-            entry.state, entry.wanted = "LOADING", True
-            started = time.monotonic()
-            try:
-                entry.tried = entry.seen = entry.files.fingerprint(entry.paths)
-                models = self._build_all(read_recipes(name, entry.paths, config, files))
-            except Exception as cause:
-                error = _load_fault(cause)
-                entry.state, entry.reason = "UNAVAILABLE", error.message
-                log_failure(error, model=name)
-                raise error.within(f"model {name!r}") from None
-            entry.reason, self.unloaded_on_request = "", False
-            self._replace(entry, models)
-            log("loaded", model=name, versions=" ".join(entry.versions), seconds=round(time.monotonic() - started, 2))
+        """Load or reload. `config` is JSON that replaces config.pbtxt, and `files` replace the versions on disk.
 
-    def unload(self, name: str) -> None:
-        """Returns once the requests in flight have finished. The model stays unloaded until it is asked for."""
-        with self._changing(name) as entry:
-            entry.wanted = False
-            if entry.versions:
-                self.unloaded_on_request = True
-            self._unload(name, entry)
+        An ensemble's members are loaded first, unless they are served and their files have not changed.
+        """
+        self._scan()
+        self._load_with_members(name, config, files)
+        if entry := self._entries.get(name):
+            entry.is_only_member = False
+
+    def unload(self, name: str, *, with_members: bool = False) -> None:
+        """Returns once the requests in flight have finished. The model stays unloaded until it is asked for.
+
+        `with_members` adds those that were loaded only for ensembles, and that no other needs.
+        """
+        members = member_names(self._unload_on_request(name).ensemble)
+        self._follow_members()
+        for member in members if with_members else ():
+            entry = self._entries.get(member)
+            if entry is not None and entry.is_only_member and not any(each.holders for each in self.serving(member)):
+                self.unload(member, with_members=True)
 
     def poll(self) -> None:
         """Follow the disk. Files must be the same at two polls in a row, so that a copy in progress is left alone."""
@@ -171,16 +195,115 @@ class Repository:
                 if not entry.wanted or entry.seen != previous or entry.seen == entry.tried:
                     continue
                 if entry.paths:
-                    self.load(name)
+                    self._load_with_members(name, None, None)
                 else:
                     with self._changing(name):
-                        self.unloaded_on_request = False
+                        self.unloaded_on_request, entry.ensemble = False, ()
                         self._unload(name, entry)
+                    self._follow_members()
             except (FoxfireError, OSError):  # A failed load is logged; a file that vanished is seen next time.
                 continue
 
-    def _unload(self, name: str, entry: _Entry) -> None:
-        entry.state, entry.reason = "UNLOADING", "unloaded"
+    def close(self) -> None:
+        """End the runs in flight and release every model, so that each Python step is finalized."""
+        models = [*self.serving(), *self._retirement.take_all()]
+        for model in models:
+            model.executor.abort(FoxfireError(Status.BACKEND_UNAVAILABLE, "the host is closing"))
+        for model in models:
+            model.executor.release()
+
+    def _load_with_members(self, name: str, config: str | None, files: Mapping[int, bytes] | None) -> None:
+        """No two names are locked at once. A member's fault is told by the load of the ensemble."""
+        members: list[str] = []
+        with suppress(FoxfireError):
+            entry = self._entries.get(name)
+            members = members_first(
+                name, read_recipes(name, entry.paths if entry else (), config, files), self._recipes
+            )
+        try:
+            for member in members:
+                if (entry := self._entries.get(member)) is not None and not _is_current(entry):
+                    entry.is_only_member |= not entry.wanted
+                    with suppress(FoxfireError):
+                        self._load(member, None, None)
+            self._load(name, config, files)
+        finally:
+            self._follow_members()
+
+    def _load(self, name: str, config: str | None, files: Mapping[int, bytes] | None) -> None:
+        with self._changing(name, create=bool(files)) as entry:
+
+            def read() -> Sequence[Recipe]:
+                entry.tried = entry.seen = entry.files.fingerprint(entry.paths)
+                recipes = read_recipes(name, entry.paths, config, files)
+                members_first(name, recipes, self._recipes)
+                entry.ensemble = recipes if recipes[0].kind is Kind.ENSEMBLE else ()
+                if ignored := recipes[0].ignored:
+                    log("configuration fields ignored", logging.WARNING, model=name, fields=" ".join(ignored))
+                return recipes
+
+            entry.wanted = True
+            self._build_and_swap(name, entry, read)
+
+    def _build_and_swap(self, name: str, entry: _Entry, read: Callable[[], Sequence[Recipe]]) -> None:
+        entry.state, started = "LOADING", time.monotonic()
+        try:
+            recipes = read()
+            entry.members_tried = self._changes_of_members(entry)
+            models = self._build_all(recipes)
+        except Exception as cause:
+            error = _load_fault(cause)
+            entry.state, entry.reason = "UNAVAILABLE", error.message
+            log_failure(error, model=name)
+            raise error.within(f"model {name!r}") from None
+        entry.reason, self.unloaded_on_request = "", False
+        self._replace(entry, models)
+        log("loaded", model=name, versions=" ".join(entry.versions), seconds=round(time.monotonic() - started, 2))
+
+    def _recipes(self, name: str) -> Sequence[Recipe]:
+        """From which to tell a model's members: as it is served or, if it is to be loaded, as it is on disk."""
+        if (entry := self._entries.get(name)) is None:
+            return ()
+        with suppress(FoxfireError):
+            if not _is_current(entry):
+                return read_recipes(name, entry.paths)
+        return entry.ensemble
+
+    def _changes_of_members(self, entry: _Entry) -> tuple[int, ...]:
+        members = map(self._entries.get, member_names(entry.ensemble))
+        return tuple(0 if member is None else member.changes for member in members)
+
+    def _follow_members(self) -> None:
+        """Build again each ensemble whose members have changed, or unload it if one has gone."""
+
+        def is_behind(entry: _Entry) -> bool:
+            return bool(entry.wanted and entry.ensemble) and entry.members_tried != self._changes_of_members(entry)
+
+        while name := next((name for name, entry in self._entries.copy().items() if is_behind(entry)), None):
+            with suppress(FoxfireError), self._changing(name) as entry:
+                if is_behind(entry):
+                    self._rebuild_ensemble(name, entry)
+        self._retirement.sweep()
+
+    def _rebuild_ensemble(self, name: str, entry: _Entry) -> None:
+        entry.members_tried = self._changes_of_members(entry)
+        in_use = [member.name for model in entry.versions.values() for member in model.executor.members]
+        if gone := [member for member in in_use if not self.serving(member)]:
+            self._unload(name, entry, f"its member {gone[0]!r} was unloaded")
+            if any(not self.serving(member) for member in member_names(entry.ensemble)):
+                return
+        self._build_and_swap(name, entry, lambda: entry.ensemble)
+
+    def _unload_on_request(self, name: str) -> _Entry:
+        with self._changing(name) as entry:
+            entry.wanted = entry.is_only_member = False
+            if entry.versions:
+                self.unloaded_on_request = True
+            self._unload(name, entry)
+        return entry
+
+    def _unload(self, name: str, entry: _Entry, reason: str = "unloaded") -> None:
+        entry.state, entry.reason = "UNLOADING", reason
         self._replace(entry, [])
         log("unloaded", model=name)
 
@@ -233,36 +356,43 @@ class Repository:
 
     def _build_all(self, recipes: Sequence[Recipe]) -> list[ServedModel]:
         """Every version or none."""
-        if ignored := recipes[0].ignored:
-            log("configuration fields ignored", logging.WARNING, model=recipes[0].name, fields=" ".join(ignored))
         models: list[ServedModel] = []
         try:
             for recipe in recipes:
-                models.append(build(self._host, recipe, self._settings, self._hide_warm_up))
+                models.append(build(self._host, recipe, self._settings, self))
         except BaseException:
             for model in models:
-                model.network.release()
+                model.executor.release()
             raise
         return models
 
-    def _hide_warm_up(self, network: Network) -> None:
-        self._statistics[network] = Statistics()
+    def hide_warm_up(self, target: RunTarget) -> None:
+        self._statistics[target] = Statistics()
 
     def _replace(self, entry: _Entry, models: Sequence[ServedModel]) -> None:
         old = entry.versions
         for model in models:
             if model.version in old:  # Counters only grow.
                 model.statistics = old[model.version].statistics
-            self._statistics[model.network] = model.statistics
+            self._statistics[model.executor.target] = model.statistics
+            replaced = [each for each in old.values() if each.version == model.version or model is models[-1]]
+            model.take_over_from(replaced)
         with self._lock:
             entry.versions = {model.version: model for model in models}
-            entry.failed_at_start = False
+            entry.failed_at_start, entry.changes = False, next(self._changes)
         self.on_change()
         with self._lock:
             self._unused.wait_for(lambda: not any(model.users for model in old.values()))
-        for model in old.values():
-            model.network.release()
+        self._retirement.add(old.values(), finish_sequences=bool(models))
         entry.state = "UNAVAILABLE"
+
+
+def _is_current(entry: _Entry) -> bool:
+    """Whether it is served, and its files have not changed since."""
+    try:
+        return bool(entry.versions) and entry.files.fingerprint(entry.paths) == entry.tried
+    except OSError:
+        return False
 
 
 def matches(name: str, pattern: str) -> bool:

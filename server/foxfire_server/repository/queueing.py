@@ -33,8 +33,10 @@ def check_levels(batching: Any) -> None:
 class Queueing:
     """Without `priority_levels` any level is taken, and all share one policy and one bound."""
 
-    def __init__(self, batching: Any) -> None:
-        self.max_delay: float = batching.max_queue_delay_microseconds / 1e6
+    def __init__(self, config: Any) -> None:
+        batching, sequences = config.dynamic_batching, config.sequence_batching
+        delays = [each.max_queue_delay_microseconds for each in (batching, sequences.direct, sequences.oldest)]
+        self.max_delay: float = max(delays) / 1e6
         self._levels: int = batching.priority_levels
         self._default_level: int = batching.default_priority_level or _DEFAULT_LEVEL
         stated = batching.HasField("default_queue_policy")

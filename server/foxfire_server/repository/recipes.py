@@ -1,5 +1,6 @@
 """What the files of a repository ask to have served, found without loading any model."""
 
+import ast
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,11 @@ from typing import NamedTuple
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host.binder import Binder
+from foxfire.host.carried import Carried, carry
 from foxfire_proto.open_inference import messages
-from foxfire_server.repository import completion, layout
+from foxfire_server.repository import completion, layout, sequencing
 from foxfire_server.repository import config as configs
-from foxfire_server.repository.config import Config
+from foxfire_server.repository.config import Config, Kind
 from foxfire_server.repository.signature import Signature
 from foxfire_server.repository.warm_up import warm_up_inputs
 
@@ -30,20 +31,43 @@ class Recipe:
     config: Config
     folder: Path | None
     ignored: tuple[str, ...]
+    kind: Kind = Kind.ONNX
 
     def check(self, function: Function) -> Signature:
         """Raises if the configuration, its labels or its warm-up do not fit the model, which needs no weights."""
         try:
             signature = completion.describe(function, self.config, self.folder)
-            binder = Binder(function.inputs, function.outputs, function.defaults)
+            controls = sequencing.Controls(self.config, function)
+            binder = carry(function, self.carried_pairs()).binder
             for sample in self.config.model_warmup:
                 try:
-                    binder.bind_inputs(warm_up_inputs(sample, signature, self.folder))
+                    binder.bind_inputs(warm_up_inputs(sample, signature, self.folder) | controls.for_warm_up())
                 except FoxfireError as error:
                     raise error.within(f"model_warmup {sample.name!r}") from None
         except OSError as error:
             raise unreadable(error) from None
         return signature
+
+    def carried_pairs(self) -> list[Carried]:
+        return sequencing.carried_pairs(self.config, self.folder)
+
+    def check_source(self) -> ast.Module:
+        """Raises unless a Python step's file can be read as Python. Nothing in it is run."""
+        assert isinstance(self.source, Path)
+        try:
+            return ast.parse(self.source.read_bytes(), self.source.name)
+        except OSError as error:
+            raise unreadable(error) from None
+        except (SyntaxError, ValueError, RecursionError) as error:
+            raise FoxfireError(Status.INVALID_MODEL, f"{self.source.name} is not valid Python: {error}") from None
+
+    def describe(self) -> Signature:
+        """For a model without a graph."""
+        try:
+            sequencing.Controls(self.config)
+            return completion.describe_without_graph(self.config, self.folder)
+        except OSError as error:
+            raise unreadable(error) from None
 
 
 class Finding(NamedTuple):
@@ -80,17 +104,39 @@ def read_recipes(
         config, fields = (messages.ModelConfig(), []) if folder is None else configs.read(folder)
         if override is not None:
             config, fields = configs.from_json(override, config)
+        kind = configs.stated_kind(config) or _kind_on_disk(config, folder)
+        fields = configs.unused_fields(config, kind) + fields
         if config.name not in ("", name):
             fields.append("name")
         ignored = tuple(dict.fromkeys(each[:_MAX_IGNORED_LENGTH] for each in fields))[:_MAX_IGNORED]
         with _naming(ignored):
-            configs.check(config)
-            filename = config.default_model_filename or layout.MODEL_FILE
-            sources: Mapping[int, Path | bytes] = uploads or layout.version_files(paths[0], filename)
+            configs.check(config, kind)
+            if uploads and kind is Kind.PYTHON:
+                raise FoxfireError(Status.PERMISSION_DENIED, "a Python step is never taken from an upload")
+            sources: Mapping[int, Path | bytes] = uploads or _version_files(paths[0], config, kind)
             versions = configs.select_versions(config, sources)
     except OSError as error:
         raise unreadable(error) from None
-    return [Recipe(name, version, sources[version], config, folder, ignored) for version in versions]
+    return [Recipe(name, version, sources[version], config, folder, ignored, kind) for version in versions]
+
+
+def _kind_on_disk(config: Config, folder: Path | None) -> Kind:
+    if folder is None:
+        return Kind.ONNX
+    if config.default_model_filename:
+        return Kind.PYTHON if config.default_model_filename.endswith(".py") else Kind.ONNX
+    has_graph = layout.holds(folder, layout.MODEL_FILE) or (folder / layout.MODEL_FILE).exists()
+    return Kind.PYTHON if layout.holds(folder, layout.PYTHON_FILE) and not has_graph else Kind.ONNX
+
+
+def _version_files(path: Path, config: Config, kind: Kind) -> Mapping[int, Path]:
+    if kind is Kind.ENSEMBLE:  # Its version folders are empty, so git and object stores lose them.
+        return {int(each.name): each for each in layout.version_folders(path)} or {1: path}
+    usual = layout.PYTHON_FILE if kind is Kind.PYTHON else layout.MODEL_FILE
+    files = layout.version_files(path, config.default_model_filename or usual)
+    if kind is Kind.PYTHON and (others := [file for file in files.values() if file.suffix != ".py"]):
+        raise FoxfireError(Status.INVALID_MODEL, f"a Python step is a .py file, and {others[0].name!r} is not")
+    return files
 
 
 @contextmanager

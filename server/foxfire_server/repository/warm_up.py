@@ -15,11 +15,13 @@ from foxfire_server.repository.signature import CODES, Shape, Signature, Tensor,
 
 def warm_up_inputs(sample: Any, signature: Signature, folder: Path | None) -> dict[str, Array]:
     """In the shapes that the graph takes. `folder` is the model's."""
-    rows = sample.batch_size or 1
+    rows = 1 if signature.supplied else sample.batch_size or 1  # A step of a sequence is one row.
     dims = {name: tuple(entry.dims) for name, entry in sample.inputs.items()}
     signature, batch_axis = _form(signature, dims, rows)
     inputs = {}
     for name, entry in sample.inputs.items():
+        if name in signature.supplied:  # Triton's samples have to give the controls.
+            continue
         tensor = signature.inputs.get(name)
         if tensor is None or tensor.datatype is None:
             raise FoxfireError(Status.UNIDENTIFIED_NAME, f"the model has no tensor input {name!r}")
@@ -29,6 +31,17 @@ def warm_up_inputs(sample: Any, signature: Signature, folder: Path | None) -> di
         except FoxfireError as error:
             raise error.within(f"input {name!r}") from None
     return inputs
+
+
+def read_tensor(path: Path, code: int, dims: Shape, *, as_text: bool = True) -> Array:
+    """From raw bytes. As in Triton, a file of numbers may hold more than is used."""
+    dtype = numpy_type(code)
+    with path.open("rb") as file:
+        data = file.read(-1 if dtype.kind == "O" else codec.element_count(code, dims) * dtype.itemsize)
+    try:
+        return codec.decode(code, dims, data, as_text)
+    except FoxfireError as error:
+        raise error.within(f"file {path.name!r}") from None
 
 
 def _form(signature: Signature, dims: dict[str, Shape], rows: int) -> tuple[Signature, Shape]:
@@ -51,13 +64,7 @@ def _input(tensor: Tensor, code: int, entry: Any, batch_axis: Shape, folder: Pat
     shape = batch_axis + dims
     codec.element_count(code, shape)
     if entry.input_data_file and folder is not None:
-        with (folder / WARM_UP_FOLDER / entry.input_data_file).open("rb") as file:
-            # As in Triton, a file of numbers may hold more than the one row that is used.
-            data = file.read(-1 if dtype.kind == "O" else codec.element_count(code, dims) * dtype.itemsize)
-        try:
-            row = codec.decode(code, dims, data)
-        except FoxfireError as error:
-            raise error.within(f"file {entry.input_data_file!r}") from None
+        row = read_tensor(folder / WARM_UP_FOLDER / entry.input_data_file, code, dims, as_text=not tensor.is_binary)
     elif entry.random_data and dtype.kind == "f":
         row = np.asarray(np.random.default_rng(0).standard_normal(dims)).astype(dtype)
     else:  # Random integers would be bad indices.

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from foxfire.errors import FoxfireError
 from foxfire.graph.files import model_files
-from foxfire_server.repository.config import data_files
+from foxfire_server.repository.config import Kind, data_files
 from foxfire_server.repository.layout import version_folders
 from foxfire_server.repository.recipes import read_recipes
 
@@ -41,7 +41,7 @@ def _listed_files(paths: Iterable[Path]) -> set[Path]:
             files |= {file for folder in (path, *version_folders(path)) for file in folder.rglob("*")}
         else:
             files.add(path)
-    return files
+    return {file for file in files if "__pycache__" not in file.parts}
 
 
 def _named_files(name: str, paths: Sequence[Path]) -> set[Path]:
@@ -51,7 +51,7 @@ def _named_files(name: str, paths: Sequence[Path]) -> set[Path]:
         for recipe in read_recipes(name, paths):
             if recipe.folder is not None:
                 files.update(data_files(recipe.config, recipe.folder))
-            if isinstance(recipe.source, Path):
+            if isinstance(recipe.source, Path) and recipe.kind is Kind.ONNX:
                 files.add(recipe.source)
                 with suppress(Exception):  # The load reports it; here it would end the watch.
                     files.update(model_files(recipe.source))

@@ -67,7 +67,12 @@ class StackedRows:
         return rows, tuple([shape[1:] for shape in shapes])
 
     def join(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
-        return self._defaults[name] if name in self._defaults else np.concatenate([feed[name] for feed in feeds])
+        if name in self._defaults:
+            return self._defaults[name]
+        parts = [feed[name] for feed in feeds]
+        if all(type(part) is np.ndarray for part in parts):
+            return np.concatenate(parts)
+        return self._stack_on_device(name, feeds, context)
 
     def split(self, name: str, value: PlacedValue, feeds: Sequence[RunInputs]) -> Sequence[PlacedValue]:
         spans = self._spans(feeds)
@@ -77,6 +82,13 @@ class StackedRows:
         if isinstance(value, np.ndarray | DeviceTensor) and value.shape[:1] == (rows,):
             return [view_along(value, 0, start, stop) for start, stop in spans]
         raise FoxfireError(Status.MISMATCHING_SHAPE, f"output {name!r} does not have the batch's {rows} rows")
+
+    def _stack_on_device(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
+        memory, spans, first = context.device.memory, self._spans(feeds), feeds[0][name]
+        stack = context.allocate((spans[-1][1], *first.shape[1:]), first.dtype)
+        for feed, (start, stop) in zip(feeds, spans, strict=True):
+            memory.copy(move(feed[name], memory), view_along(stack, 0, start, stop))
+        return stack
 
     def _spans(self, feeds: Sequence[RunInputs]) -> list[tuple[int, int]]:
         rows = [feed[self._stacked[0]].shape[0] for feed in feeds]
@@ -126,8 +138,4 @@ class SteppedSequences(StackedRows):
     def join(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
         if name not in self._carried:
             return super().join(name, feeds, context)
-        memory, spans, first = context.device.memory, self._spans(feeds), feeds[0][name]
-        stack = context.allocate((spans[-1][1], *first.shape[1:]), first.dtype)
-        for feed, (start, stop) in zip(feeds, spans, strict=True):
-            memory.copy(move(feed[name], memory), view_along(stack, 0, start, stop))
-        return stack
+        return self._stack_on_device(name, feeds, context)

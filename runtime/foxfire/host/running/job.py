@@ -42,7 +42,8 @@ class Job:
         if len(runs) == 1:
             self._batcher, self.rows, self.trace = None, runs[0].rows, runs[0].trace
             self._feeds = [runs[0].feed()]
-            self._is_plain = len(itinerary.legs) == 1 and self.trace is None and runs[0].sequence is None
+            is_lone = runs[0].sequence is None and not runs[0].is_step
+            self._is_plain = len(itinerary.legs) == 1 and self.trace is None and is_lone
             self.answers: list[dict[str, Any]] = [{}]
         else:
             self._batcher, self.rows = batcher, sum([run.rows for run in runs])
@@ -134,7 +135,7 @@ class Job:
             inputs = {name: self._batcher.join(name, self._feeds, context) for name in leg.from_callers}
             self._copied("merge", start_ns, inputs.values())
         crosses = bool(leg.from_parents) or context.device.memory is not HOST_MEMORY
-        if crosses or self.runs[0].sequence is not None:
+        if crosses or any(run.sequence is not None or run.is_step for run in self.runs):
             start_ns = time.monotonic_ns()
             for name in leg.from_parents:  # Compiled code relies on what its inputs are declared to be.
                 inputs[name] = partition.binder.bind_input(name, self._between[name])
@@ -146,7 +147,7 @@ class Job:
     def _hand_out(self, leg: Leg, outputs: dict[str, PlacedValue], device: DeviceManager) -> dict[str, PlacedValue]:
         """Give the callers and the sequences their outputs. All come back, for the partitions that follow."""
         answers = {name: outputs[name] for name in leg.for_callers}
-        if answers and device.memory is not HOST_MEMORY:
+        if answers and device.memory is not HOST_MEMORY and not all(run.is_step for run in self.runs):
             start_ns = time.monotonic_ns()
             answers = {name: to_host(value) for name, value in answers.items()}
             self._copied("download", start_ns, answers.values(), device=device.name)

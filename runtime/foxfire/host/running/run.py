@@ -41,8 +41,10 @@ class Run:
     error: FoxfireError | None = None
     done = False
     rows = batch_size = merged = 1
+    is_step = False  # Of a larger run, which has its trace and takes its outputs on their device.
     leads_batch = False  # True of one run in each execution.
     batch_key: Hashable | None = None  # Runs with equal keys may be merged.
+    goes_alone = False  # For a run of a sequence, which gets its key only when its turn has come.
     queued_ns = started_ns = ended_ns = 0
     expires_ns = yields_ns = math.inf
     continues = False  # A later step of work that has been admitted, which a full queue does not refuse.

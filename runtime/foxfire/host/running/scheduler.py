@@ -184,7 +184,7 @@ class Scheduler:
         """Only now is the state known that the run will read, and with it which others it may join."""
         if lane.batcher is not None and run.sequence is not None:
             run.rows, key = lane.batcher.classify(run.feed())
-            run.batch_key = None if key is None else (key, *run.sequence.pins.values())
+            run.batch_key = None if key is None or run.goes_alone else (key, *run.sequence.pins.values())
         lane.enqueue(run)
 
     def _hold(self, lane: Lane, run: Run) -> FoxfireError | None:

@@ -1,0 +1,71 @@
+"""An ONNX model, which the host computes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foxfire.errors import FoxfireError, Status
+from foxfire.host.manager import Network, Run, RunSequence
+from foxfire_server.repository.queueing import Queueing
+from foxfire_server.repository.served import Executor, RequestOptions
+
+
+class NetworkExecutor(Executor):
+    def __init__(self, network: Network, queueing: Queueing) -> None:
+        self.target = self._network = network
+        self._queueing = queueing
+
+    @property
+    def queue_depth(self) -> int:
+        return self._network.queue_depth
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._network.report.memory_bytes
+
+    def submit(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str],
+        options: RequestOptions,
+        *,
+        wait: bool,
+        sequence: RunSequence | None = None,
+    ) -> Run:
+        network, queue_options = self._network, self._queueing.default_options
+        if options.priority or options.timeout_us:
+            queue_options = self._queueing.options(options.priority, options.timeout_us)
+        if options.sequence is not None and sequence is None and not options.is_step:
+            message = "parameter 'sequence_id': the model keeps no state, since it has no sequence_batching"
+            raise FoxfireError(Status.UNSUPPORTED_PROPERTY, message)
+        run = network.prepare(
+            inputs,
+            outputs,
+            timeout=options.timeout,
+            trace=options.trace,
+            sequence=sequence,
+            is_step=options.is_step,
+            **queue_options,
+        )
+        if options.on_prepared is not None:
+            options.on_prepared(run)
+        try:
+            if wait:
+                network.execute(run)
+            else:
+                network.start(run)
+        except FoxfireError:
+            if run.error is None:
+                raise
+        return run
+
+    def open_sequence(self, idle_seconds: float) -> RunSequence:
+        return self._network.open_sequence(idle_seconds=idle_seconds)
+
+    def close_sequence(self, sequence: RunSequence) -> None:
+        self._network.close_sequence(sequence)
+
+    def abort(self, cause: FoxfireError) -> None:
+        self._network.cancel_runs(cause)
+
+    def release(self) -> None:
+        self._network.release()

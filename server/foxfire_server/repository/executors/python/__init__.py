@@ -1,0 +1,1 @@
+"""Python steps: a repository's model.py, run in processes of its own."""
