@@ -72,9 +72,12 @@ GROUPS = {
     "2-bit": {"int2", "uint2"},
 }
 OTHER_TYPES = {"ai.foxfire": "[see its page](recommendation.md)"}
+_DIALECTS = ("", "GroupQuery", "MultiHead", "Q")
+_AS_ATTENTION = "native: in its [usual forms](cpu-backend.md#attention)"
 SPECIAL = {
     **dict.fromkeys([("", "Constant"), ("", "Shape"), ("", "Size")], "native: needs no step"),
     **dict.fromkeys([("", "If"), ("", "Loop"), ("", "Scan")], "emulated, with compiled bodies"),
+    **dict.fromkeys([("", "Attention"), *(("com.microsoft", f"{kind}Attention") for kind in _DIALECTS)], _AS_ATTENTION),
     ("ai.foxfire", "Engine"): "needs an [`onnxruntime` device](engines.md)",
 }
 SPELLINGS = {"float": "float32", "double": "float64"}

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.codegen.attention.keys import Angles, Heads, LaidOutKeys, PagedKeys, Panel, Segment, copy_row
-from foxfire.backends.cpu.codegen.attention.spans import Span, span_at
+from foxfire.backends.cpu.codegen.attention.spans import QuerySpan, span_at
 from foxfire.backends.cpu.codegen.sweep import Sweep
 from foxfire.backends.cpu.codegen.tile import WORD, TileArguments, call_tile
 from foxfire.backends.cpu.codegen.vector_math import exp_nonpositive
@@ -82,7 +82,7 @@ class _Block:
     def __init__(self, k: Builder, scratch: Val, layout: Layout, number: Val) -> None:
         self.k, self.scratch, self.layout = k, scratch, layout
         span_number, self.kv_head = k.unravel(number, (0, layout.kv_heads))
-        self.span: Span = span_at(k, layout.spans, span_number)
+        self.span: QuerySpan = span_at(k, layout.spans, span_number)
         span = self.span
         self.row_count, self.part_bytes = span.count * layout.group, layout.value_bytes + PART_TAIL_BYTES
         self.first_key = k.min(span.key_count, k.max(0, span.place - layout.left))

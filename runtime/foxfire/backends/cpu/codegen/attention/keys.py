@@ -5,7 +5,7 @@ Both forms give a panel of keys as [size][keys], and one of values as [keys][col
 
 from typing import Any, NamedTuple
 
-from foxfire.backends.cpu.codegen.attention.spans import PageTable, Span, check_at_most, span_at
+from foxfire.backends.cpu.codegen.attention.spans import PageTable, QuerySpan, check_at_most, span_at
 from foxfire.backends.cpu.codegen.sweep import columns
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
@@ -69,7 +69,7 @@ class Panel(NamedTuple):
 class Segment(NamedTuple):
     """The keys from `start` to `stop` of a span's sequence, in one head. `start` is the first of a page."""
 
-    span: Span
+    span: QuerySpan
     head: Val
     start: Val
     stop: Val
@@ -111,12 +111,12 @@ class PagedKeys(NamedTuple):
     size: Any
     value_bytes: Any
 
-    def keys_at(self, k: Builder, span: Span, head: Val, token: Val) -> Val:
+    def keys_at(self, k: Builder, span: QuerySpan, head: Val, token: Val) -> Val:
         """The head's part of the page that holds this token, or of the sequence's last page."""
         page = self.table.page(k, span.sequence, k.min(token, span.key_count - 1) // PAGE_TOKENS)
         return self.address + page * self.page_bytes + head * (self.size * WORD + self.value_bytes) * PAGE_TOKENS
 
-    def values_at(self, k: Builder, span: Span, head: Val, token: Val) -> Val:
+    def values_at(self, k: Builder, span: QuerySpan, head: Val, token: Val) -> Val:
         return self.keys_at(k, span, head, token) + self.size * (WORD * PAGE_TOKENS)
 
     def key_panel(self, k: Builder, scratch: Val, segment: Segment, first: Val) -> Panel:

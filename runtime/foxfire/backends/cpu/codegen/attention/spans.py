@@ -7,7 +7,7 @@ from foxfire.compiler.ir.faults import Fault
 from foxfire.operators.attention.packed import PAGE_TOKENS
 
 
-class Span(NamedTuple):
+class QuerySpan(NamedTuple):
     """`count` queries of one sequence, from the token `first`, which stands at `place` among the sequence's keys.
 
     There are `key_count` of those. Unless they are in a cache, they begin at the token `first_key`.
@@ -21,19 +21,19 @@ class Span(NamedTuple):
     key_count: Any
 
 
-SPAN_WORDS = len(Span._fields)
+SPAN_WORDS = len(QuerySpan._fields)
 
 
-def span_at(k: Builder, spans: Val, number: Val) -> Span:
-    return Span(*(k.load(spans + (number * SPAN_WORDS + word) * 8) for word in range(SPAN_WORDS)))
+def span_at(k: Builder, spans: Val, number: Val) -> QuerySpan:
+    return QuerySpan(*(k.load(spans + (number * SPAN_WORDS + word) * 8) for word in range(SPAN_WORDS)))
 
 
-def _put(k: Builder, spans: Val, number: Val, span: Span) -> None:
+def _put(k: Builder, spans: Val, number: Val, span: QuerySpan) -> None:
     for word, field in enumerate(span):
         k.store(spans + (number * SPAN_WORDS + word) * 8, field)
 
 
-def _cut(k: Builder, spans: Val, number: Variable, whole: Span, most: Val) -> None:
+def _cut(k: Builder, spans: Val, number: Variable, whole: QuerySpan, most: Val) -> None:
     """Into as few spans as can be, of nearly equal size."""
     pieces = (whole.count + most - 1) // most
     with k.loop(0, pieces) as piece:
@@ -61,7 +61,7 @@ def cut_batch(
     with k.loop(0, batch) as row:
         place = 0 if starts is None else k.load(starts[0] + row * starts[1])
         end = key_count if ends is None else check_at_most(k, k.load(ends + row * 8), key_count)
-        _cut(k, spans, number, Span(row, 0, length, place, 0, end), most)
+        _cut(k, spans, number, QuerySpan(row, 0, length, place, 0, end), most)
 
 
 class PageTable(NamedTuple):
@@ -101,6 +101,6 @@ def cut_packed(
             table.check(k, sequence, place + count)
         if angle_count is not None:
             k.fail_if((count > 0) & (place + count > angle_count), Fault.INDEX, place + count - 1, angle_count)
-        _cut(k, spans, number, Span(sequence, first, count, place, first, place + count), most)
+        _cut(k, spans, number, QuerySpan(sequence, first, count, place, first, place + count), most)
     with k.loop(number.get(), span_count) as unused:
-        _put(k, spans, unused, Span(*[0] * SPAN_WORDS))
+        _put(k, spans, unused, QuerySpan(*[0] * SPAN_WORDS))
