@@ -6,6 +6,8 @@ import pytest
 
 from foxfire import Trace, TraceLevel
 from foxfire.context import RunContext
+from foxfire.graph.loader import load
+from foxfire_server.checking.divergence import default_tolerance, verify
 from tests.support.cpu import OTHER_TARGETS, Compiled, assert_compiles, codes, normal, spoiled
 from tests.support.graphs import node_model, oracle_session, parse_model
 
@@ -67,6 +69,13 @@ def test_activations_are_rounded_as_onnx_runtime_rounds_them(target, rng):
     compiled = Compiled(model, target)
     (got,), (exact,), (peer,) = compiled.run(feed), compiled.expected(feed), oracle_session(model).run(None, feed)
     assert 1e-4 * exact.std() < (got - exact).std() < 1.1 * max((peer - exact).std(), 0.006 * exact.std())
+
+
+@pytest.mark.parametrize(("level", "tolerance"), [(0, 1e-4), (4, 0.1)])
+def test_verifying_allows_for_the_rounding_that_a_model_asks_for(rng, level, tolerance):
+    model, feed = product(rng, 256, 70, 32, level=level), {"in0": normal(rng, 2, 5, 256)}
+    assert default_tolerance(load(model)) == tolerance
+    verify(load(model), feed, {"out0": Compiled(model).run(feed)[0]})
 
 
 @pytest.mark.parametrize("level", [0, 4])

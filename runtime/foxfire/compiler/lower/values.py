@@ -21,6 +21,11 @@ def _listed(dtype: str, *numbers: int) -> Array:
     return np.array(numbers, dtype)
 
 
+@functools.cache  # NumPy works a name out anew each time.
+def _type_name(code: ir.DataType | None) -> str:
+    return "unknown" if code is None else numpy_type(code).name
+
+
 class Values:
     """`inlined` holds the formulas of values that are computed inside their readers' step."""
 
@@ -31,8 +36,7 @@ class Values:
         self._slots: dict[ir.Value, int] = {}
 
     def dtype(self, value: ir.Value) -> str:
-        code = self._shapes[value].dtype
-        return "unknown" if code is None else numpy_type(code).name
+        return _type_name(self._shapes[value].dtype)
 
     def shape(self, value: ir.Value) -> Shape:
         shape = self._shapes[value].shape

@@ -1,5 +1,7 @@
 """Cuts a product into chunks and lays out its scratch memory. MatMul and the convolutions both come here."""
 
+import functools
+
 from foxfire.backends.cpu.codegen import product as kernels
 from foxfire.backends.cpu.codegen.panels import PACK, PackedPanels, StridedPanels
 from foxfire.backends.cpu.codegen.product import COLUMN_BLOCK, Factor, depth_block
@@ -33,6 +35,7 @@ def wanted_chunks(threads: int, work: Dim) -> Dim:
     return 1 if threads == 1 else minimum(threads * _CHUNKS_PER_THREAD, 1 + work // _LEAST_CHUNK)
 
 
+@functools.lru_cache(256)  # Layers repeat, and symbolic arithmetic is slow.
 def cut(threads: int, matrices: Dim, rows: Dim, depth: Dim, columns: Dim, most_rows: Dim = MAX_BLOCK_ROWS) -> Tiling:
     """Columns are divided among threads before rows are, so that each reads its own part of the weights."""
     # A few rows take as long as eight: they wait for the weights.
