@@ -85,7 +85,7 @@ def case_table(results: Sequence[Result], targets: bool) -> str:
     for result in results:
         times, ratio = result.milliseconds, result.ratios["onnxruntime"]
         target = against(ratio, at_least=MODELS[result.model].cases.get(result.case) if targets else None)
-        row = [result.label, result.threads, f"{times['foxfire']:.2f}", f"{times['onnxruntime']:.2f}"]
+        row = [result.label, result.threads, f"{times['foxfire']:.3f}", f"{times['onnxruntime']:.3f}"]
         row += [f"{ratio:.2f}", target]
         row += [f"{times['openvino']:.2f}", f"{result.ratios['openvino']:.2f}"] if "openvino" in times else ["", ""]
         rows.append([*row, f"{result.control:.2f}", f"{result.error:.0e}"])

@@ -5,6 +5,7 @@ each set of inputs. `python -m benchmarks.models` fills it.
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class Model:
 
     name: str
     group: str
-    cases: dict[str, float]
+    cases: Mapping[str, float | None]
     tolerance: float = 1e-4
     magnifies_rounding: bool = False
     source: str = ""
@@ -45,13 +46,13 @@ class Model:
 
     def feed(self, case: str) -> Feed:
         with np.load(self.path.with_name(f"{case}.npz")) as arrays:
-            return dict(arrays)
+            return {name: each.astype(object) if each.dtype.kind == "U" else each for name, each in arrays.items()}
 
 
 # The least geometric mean of each group. Nothing is tuned on, or profiled with, the two held-out groups.
-GROUPS = {"core": 1.15, "families": 1.0, "held-out": 1.0, "wide": 1.35, "wide-held-out": 1.35}
+GROUPS = {"core": 1.15, "families": 1.0, "held-out": 1.0, "wide": 1.35, "wide-held-out": 1.35, "tabular": 1.0}
 # Those that CI builds, and that the tests check.
-TESTED_GROUPS = ("core", "families", "wide", "wide-held-out")
+TESTED_GROUPS = ("core", "families", "wide", "wide-held-out", "tabular")
 
 # As for minilm-int8 below; and float16 has three digits.
 _OF_8_BITS, _OF_FLOAT16 = 0.1, 1e-2
@@ -59,6 +60,11 @@ _OF_8_BITS, _OF_FLOAT16 = 0.1, 1e-2
 
 def _wide(names: str, group: str = "wide", tolerance: float = 1e-4, source: str = "") -> list[Model]:
     return [Model(name, group, {"b1": 0.9}, tolerance, source=source) for name in names.split()]
+
+
+def _tabular(names: str) -> list[Model]:
+    """Only their mean has a target."""
+    return [Model(name, "tabular", dict.fromkeys(("r1", "r1000"))) for name in names.split()]
 
 
 MODELS = {
@@ -88,6 +94,7 @@ MODELS = {
         *_wide("segformer mobilevit convnext-v2 shufflenet restyler conformer", "wide-held-out"),
         *_wide("shufflenet-qdq", "wide-held-out", _OF_8_BITS, source="shufflenet"),
         *_wide("regnet-qlinear", "wide-held-out", _OF_8_BITS, source="regnet"),
+        *_tabular("logistic one-hot-ridge mixed-columns svc svr perceptron random-forest tf-idf xgboost lightgbm"),
     )
 }
 

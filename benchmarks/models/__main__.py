@@ -8,7 +8,11 @@ from benchmarks.models import DECODERS, ENCODERS, GROUPS, MODELS, TESTED_GROUPS,
 
 
 def build(model: Model) -> None:
-    from benchmarks.models.recipes import RECIPES  # PyTorch is needed only when a model is missing.
+    # PyTorch and the boosting libraries are needed only when a model is missing.
+    if model.group == "tabular":
+        from benchmarks.models.tabular import RECIPES
+    else:
+        from benchmarks.models.recipes import RECIPES
 
     if model.source and not MODELS[model.source].file.exists():
         build(MODELS[model.source])

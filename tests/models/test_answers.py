@@ -40,6 +40,11 @@ def test_the_wide_set_matches_onnxruntime(name):
     test_model_matches_onnxruntime(name, "cpu")
 
 
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.group == "tabular"])
+def test_tabular_models_match_onnxruntime(name, backend):
+    test_model_matches_onnxruntime(name, backend)
+
+
 def test_a_voice_matches_onnxruntime_in_each_half(backend):
     """The vocoder magnifies the rounding of the layers before it twenty times, in any runtime."""
     model, feed = onnx.shape_inference.infer_shapes(onnx.load(MODELS["piper"].path)), MODELS["piper"].feed("phrase")
