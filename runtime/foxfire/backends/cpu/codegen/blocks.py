@@ -44,7 +44,8 @@ _Weights = Callable[[Val, int], list[Val]]
 class RowFormat(NamedTuple):
     """Groups of `group` numbers, for codes of `bits`. A word holds `packing` of them: a float, two int16 or four int8.
 
-    Without `has_zeros` all zero points are the middle code, and the sum is stored as the integer that corrects for it.
+    A rounded group's sum is stored negated, to be multiplied by the zero points. Without `has_zeros` those are all the
+    middle code, and the product itself is stored, as an integer.
     """
 
     bits: int
@@ -225,12 +226,7 @@ class _Group:
         if form.packing == 2 or k.target.has_vnni:
             return self._sums(entries, starts, self._codes, MULTIPLY_ADDS[form.packing])
         zero, one = (k.constant(number, "i16", 2 * k.lanes) for number in (0, 1))
-        pairs = self._sums(
-            entries,
-            [zero] * len(entries),
-            self._codes,
-            _add_byte_pairs,
-        )
+        pairs = self._sums(entries, [zero] * len(entries), self._codes, _add_byte_pairs)
         return [[start + pair_sums(k, each, one) for each in row] for start, row in zip(starts, pairs, strict=True)]
 
     def add_integers(self, entries: list[Val], out: Val) -> None:
