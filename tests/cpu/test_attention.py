@@ -84,9 +84,9 @@ SPECIAL = ("another layer", "whole chunks", "window-sized", " bits", "fixed cach
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DIALECTS)
-def test_the_microsoft_dialects(target, name):
+def test_the_microsoft_dialects(target, name, planned):
     op_type, inputs, attributes, outputs = DIALECTS[name]
-    constants = {"GroupQueryAttention": [6], "QAttention": [1, 7]}.get(op_type, [])
+    constants = [1, 7] if op_type == "QAttention" else []
     model, feed = node_model(op_type, inputs, attributes, domain=MICROSOFT, outputs=outputs, constants=constants)
     Compiled(model, target, emulated=[op_type] * any(word in name for word in SPECIAL)).check(feed, 1e-4)
 
@@ -124,6 +124,29 @@ def test_group_query_attention_is_native_from_prompt_to_token(target, rng, dtype
         feed = decoder_feed(rng, dtype, *step)
         compiled.check(feed)
     assert_same(compiled.run(feed), run_model(model, feed, "oracle"), 1e-5 if dtype == np.float32 else 4e-3)
+
+
+def test_a_total_length_that_is_an_input_may_change(target, planned):
+    _, inputs, attributes, _ = NODES["GroupQueryAttention of a token"]
+    model, feed = node_model("GroupQueryAttention", inputs, attributes, domain=MICROSOFT, outputs=3)
+    compiled = Compiled(model, target)
+    for last_keys, total in (([5, 2], 6), ([3, 0], 4), ([5, 5], 9)):
+        compiled.check(feed | {"in5": np.array(last_keys, np.int32), "in6": np.full_like(feed["in6"], total)})
+    for total, status in ((-1, Status.INVALID_VALUE), (5, Status.INVALID_VALUE), (2**31 - 1, Status.NO_SYSTEM_MEMORY)):
+        with refused(status):
+            compiled.run(feed | {"in6": np.full_like(feed["in6"], total)})
+
+
+def test_only_a_picked_query_is_computed():
+    text = """g (float[B,S,8] x, bool[B,1,1,S] mask) => (float[B,8] y) <int64 first = {0}> {
+        q = MatMul(x, w) all = Attention<q_num_heads = 2, kv_num_heads = 2>(q, x, x, mask)
+        y = Gather<axis = 1>(all, first) }"""
+    model = parse_model(text, opset=23, w=np.tri(8, dtype=np.float32))
+    function = decompose(optimize(load(model)))
+    (node,) = (each for each in function.graph if each.op_type == "BatchedAttention")
+    assert analyze(function)[node.outputs[0]].shape[2] == 1
+    rng = np.random.default_rng(0)
+    Compiled(model).check({"x": normal(rng, 2, 5, 8), "mask": normal(rng, 2, 1, 1, 5) > 0})
 
 
 def test_lengths_that_do_not_fit_the_cache_are_refused(target, rng):

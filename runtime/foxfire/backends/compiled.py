@@ -16,6 +16,8 @@ from foxfire.compiler.run.originals import Originals
 from foxfire.compiler.run.resources import Resources, weight_bytes
 from foxfire.graph.function import Function, origins
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 from foxfire.passes.decompose import decompose
 from foxfire.report import Support
 
@@ -40,6 +42,7 @@ class CompiledBackend(ABC):
             return Assessment(dict.fromkeys(function.graph, Verdict(Support.NATIVE)), sum(t.nbytes for t in tensors))
         lowered = lowering.run()
         emulated = [item for item in lowered.items if isinstance(item, Emulation)]
+        emulated = [item for item in emulated if not operator_of(item.node).has(Trait.SIZING)]
         reasons = {name: item.reason for item in emulated for name in origins(item.node)}
         verdicts = {}
         for node in function.graph:

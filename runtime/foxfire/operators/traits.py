@@ -42,6 +42,8 @@ class Trait(Flag):
     INFALLIBLE = auto()
     # It reads the shape of its input, and no element.
     MEASUREMENT = auto()
+    # It only turns a number into the size of an empty tensor, for later plans to read. It is not reported as emulated.
+    SIZING = auto()
     # It limits its data to a range, which a backend does in the same step as the operator before it.
     CLAMP = auto()
     # Runtimes compute it on integers where it stands between DequantizeLinear and QuantizeLinear.

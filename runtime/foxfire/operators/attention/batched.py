@@ -49,7 +49,10 @@ def batched_attention(
 
 
 def _batched_attention_shape(site: ShapeSite) -> None:
-    """All is assumed: where that fails, the model as it was written either broadcasts or names the fault."""
+    """All is assumed: where that fails, the model as it was written either broadcasts or names the fault.
+
+    The assumptions are mild, so that picks move through the node, which goes on checking them.
+    """
     (batch, given_heads, length, size), key, value = (site.shape(index, 4) for index in range(3))
     heads, kv_heads, size, _ = static([likely_heads(given_heads), likely_heads(key[1]), size, value[3]])
     site.assume_equal(given_heads, heads, "the query's heads and their likely number")
@@ -57,14 +60,14 @@ def _batched_attention_shape(site: ShapeSite) -> None:
     wanted = {1: (batch, kv_heads, key[2], size), 2: (batch, kv_heads, key[2], value[3]), 4: (batch,), 5: (heads,)}
     for index in filter(site.has, wanted):
         for dim, full in zip(site.shape(index, len(wanted[index])), wanted[index], strict=True):
-            site.assume_equal(dim, full, f"a size of input {index} and the one that it needs")
+            site.assume_zero(dim - full, f"input {index} has a size of {{}}, and needs {{}}", dim, full, mild=True)
     masks = range(FIRST_MASK, len(site.inputs))
     spread = {3: (batch,)} | dict.fromkeys(masks, (batch, heads, length, key[2]))
     for index in filter(site.has, spread):
         if len(site.shape(index)) > len(spread[index]):
             site.refuse(f"input {index} has too many axes")
         for dim, full in zip(reversed(site.shape(index)), reversed(spread[index]), strict=False):
-            site.assume_zero(if_zero(dim - 1, 0, dim - full), "cannot broadcast {} to {}", dim, full)
+            site.assume_zero(if_zero(dim - 1, 0, dim - full), "cannot broadcast {} to {}", dim, full, mild=True)
     site.output_like(0, (batch, heads, length, value[3]))
 
 

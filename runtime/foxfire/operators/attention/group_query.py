@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import maximum, product
@@ -20,7 +21,7 @@ from foxfire.operators.kit.checks import check_broadcasts_to, check_range, check
 from foxfire.operators.kit.shapes import ShapeSite
 from foxfire.operators.microsoft.fused import simplified_layer_normalization
 from foxfire.operators.record import MICROSOFT, PRIVATE, operator
-from foxfire.operators.traits import Role
+from foxfire.operators.traits import Role, Trait
 
 
 class _Spans(NamedTuple):
@@ -255,9 +256,22 @@ def _append_cache_shape(site: ShapeSite) -> None:
     given = (*past[:2], past[3], product(site.shape(2)), *site.contents(4))
     for dim, wanted in zip(given, (batch, heads, size, batch, length), strict=True):
         site.assume_equal(dim, wanted, "a size and the one that the new keys need")
-    if (total := site.scalar(3)) is not None:
-        site.assume_nonnegative(total, "a total length cannot be {}", total)
-    site.output((batch, heads, None if total is None else maximum(total, past[2]), size), dtype=site.info(1).dtype)
+    (total,) = site.contents(3)
+    site.assume_nonnegative(total, "a total length cannot be {}", total)
+    site.output_like(1, (batch, heads, maximum(total, past[2]), size))
 
 
 operator("AppendCache", PRIVATE, kernels={1: append_cache}, shape=_append_cache_shape)
+
+
+def total_as_shape(total_length: Array) -> Array:
+    """An empty tensor whose first axis has the total length, on which the shapes of the caches depend."""
+    total = scalar(check_range("total_sequence_length", total_length, 1 << 48), "total_sequence_length")
+    return np.empty((total, 0), bool)
+
+
+def _empty_shape(site: ShapeSite) -> None:
+    site.output((None, 0), dtype=ir.DataType.BOOL)
+
+
+operator("TotalAsShape", PRIVATE, kernels={1: total_as_shape}, traits=Trait.SIZING, shape=_empty_shape)

@@ -79,6 +79,8 @@ def group_query_attention(fused: Fused) -> Replacement:
     found, (query, *_, last_keys, total) = _found(fused), fused.inputs(16)[:7]
     require(all(fused.shapes[each].dtype == ir.DataType.FLOAT for each in found.past or ()))
     require(fused.shapes[total].shape in [(), (1,)] and all(len(fused.shape(bias)) == 4 for bias in found.masks))
+    if fused.shapes[total].contents is None:
+        total = op.Shape(private.TotalAsShape(total), end=1)
     length, total = length_of(query, 1), op.Cast(op.Reshape(total, [1]), to=ir.DataType.INT64)
     last_keys = op.Cast(op.Reshape(last_keys, [-1]), to=ir.DataType.INT64)
     # A first prompt has no past, and its sequences are padded on the right.
@@ -111,9 +113,8 @@ def _rotary_places(
     if given is not None:  # Of a first prompt only the first position is read.
         require(len(fused.shape(given)) == 2)
         from_first = token_positions(op.Slice(given, [0, 0], [1, 1]), length)
-        places = op.Where(
-            is_first, from_first, token_positions(op.Slice(given, [0], op.Unsqueeze(length, [0]), [1]), length)
-        )
+        each_own = token_positions(op.Slice(given, [0], op.Unsqueeze(length, [0]), [1]), length)
+        places = op.Where(is_first, from_first, each_own)
     # Padding may stand beyond the last angle, and what it gives is never read.
     return op.Where(op.And(is_padding, op.GreaterOrEqual(places, angle_count)), 0, places)
 

@@ -98,6 +98,10 @@ def _append(
     return paged
 
 
+def _reach(keys: int | None) -> int:
+    return _ANY_REACH if keys is None else min(keys, _ANY_REACH)
+
+
 def _splits(threads: int, block_count: Dim, most_keys: Dim) -> Dim:
     if threads == 1:
         return 1
@@ -128,21 +132,16 @@ def emit_attention(emitter: CpuEmitter, attention: Attention) -> None:
         source, most_keys = _append(emitter, attention, cache, spans, angles), cache.pages.shape[1] * PAGE_TOKENS
 
     block_count, most_rows = spans.shape[0] * kv_heads, most_queries * attention.group
-    splits, parts_bytes = (
-        _splits(emitter.threads, block_count, most_keys),
-        most_rows * (value_bytes + blocks.PART_TAIL_BYTES),
-    )
+    splits = _splits(emitter.threads, block_count, most_keys)
+    parts_bytes = most_rows * (value_bytes + blocks.PART_TAIL_BYTES)
     split_blocks = if_zero(splits - 1, 0, block_count)
     parts = View.fresh("uint8", (split_blocks, splits, parts_bytes))
-    left, right = (
-        _ANY_REACH if reach is None else min(reach, _ANY_REACH) for reach in (attention.left, attention.right)
-    )
     layout = blocks.Layout(
         spans=spans.address,
         kv_heads=kv_heads,
         group=attention.group,
-        left=left,
-        right=right,
+        left=_reach(attention.left),
+        right=_reach(attention.right),
         splits=splits,
         parts=parts.address,
         most_rows=most_rows,
