@@ -7,6 +7,8 @@ import foxfire
 from foxfire import Status, Trace
 from foxfire.graph.loader import load
 from foxfire.host.manager import Batching
+from foxfire.host.running.batching import PackedTokens
+from foxfire.quantization import quantize
 from tests.support.encoders import (
     POSITIONS,
     VOCABULARY,
@@ -18,11 +20,12 @@ from tests.support.encoders import (
 )
 from tests.support.graphs import oracle_session, refused
 from tests.support.host import PATIENCE
+from tests.support.oracle import assert_same
 
 SKIPPING = [
     ("lowest", "first", "plain"),
     ("-10000", "mean", "flattened"),
-    ("relative", "max", "by row and position"),
+    pytest.param("relative", "max", "by row and position", marks=pytest.mark.slow),
     pytest.param("-inf", "product", "plain", marks=pytest.mark.slow),
     pytest.param("filled", "sliced", "plain", marks=pytest.mark.slow),
     pytest.param("window", "mean", "plain", marks=pytest.mark.slow),
@@ -78,9 +81,22 @@ def test_nothing_is_skipped_where_masked_positions_reach_the_output(kind):
     assert report.unpadded_outputs == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [("weak", "first"), ("inverted", "first"), ("lowest", "leaky mean")], ids=" ".join)
 def test_a_mask_that_does_not_hide_is_found_out_by_the_run(kind):
     assert tokens_computed(kind, right_padded([9, 1, 4])) is None
+
+
+@pytest.mark.slow
+def test_the_nan_of_a_masked_query_that_sees_no_key_still_spreads():
+    session, _ = loaded("both ways", "first")
+    assert np.isnan(session.run(None, right_padded([9, 4]))[0]).all(1).tolist() == [False, True]
+
+
+def test_a_long_text_merges_only_with_those_of_about_its_length():
+    batcher = PackedTokens(Batching(), load(encoder()).inputs, {}, ["y"])
+    keys = [batcher.classify_ragged(right_padded([length]))[1] for length in (1, 256, 257, 512, 4000)]
+    assert list(map(keys.index, keys)) == [0, 0, 2, 2, 4]
 
 
 def test_a_pick_is_packed_only_while_its_position_is_kept():
@@ -118,6 +134,15 @@ def test_faults_under_the_mask_are_still_errors():
 @pytest.mark.parametrize(("shape", "lengths"), [("1,9", [4]), ("N,9", [9, 2]), ("2,L", [9, 2])])
 def test_fixed_dimensions_are_packed_too(shape, lengths):
     assert tokens_computed(("lowest", "mean"), right_padded(lengths, length=9), shape=shape) == sum(lengths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantized_weights_serve_the_packed_form_too(precision):
+    model, feed = quantize(encoder(width=256), mode="weight-only", precision=precision), right_padded([9, 2, 4])
+    (got,), tokens = run_and_count(foxfire.Session(model, threads=1), None, feed)
+    assert tokens == 15
+    assert_same(got, foxfire.Session(model, backend="interpreter").run(None, feed)[0], 1e-3)
 
 
 def test_check_says_where_padding_is_skipped_and_weights_count_once():

@@ -24,6 +24,11 @@ MASKINGS = {
         f"{_SEEN} {_DISTANCES} near = Less(apart, three) both = And(seen, near)",
         "masked@ = Where(both, scores@, lowest)",
     ),
+    "both ways": (
+        _SEEN
+        + " asks = Transpose<perm=[0,1,3,2]>(seen) both = And(seen, asks) added = Where(both, zero, minus_infinity)",
+        "masked@ = Add(scores@, added)",
+    ),
     "weak": (_ADDED.format("slightly"), "masked@ = Add(scores@, added)"),
     "inverted": (_KEYS + " added = Mul(keys, lowest)", "masked@ = Add(scores@, added)"),
     "none": ("", "masked@ = Identity(scores@)"),

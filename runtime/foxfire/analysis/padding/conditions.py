@@ -71,19 +71,23 @@ class Hidden:
     """An attention's masks, [row, head, query, key], hide the dropped keys from its queries.
 
     With `kept_queries`, there is a query at each position and only the kept ones matter. With `nothing_else`, the
-    masks leave the scores of the kept keys as they are.
+    masks leave the scores of the kept keys as they are. With `blind_gives_nan`, even a dropped query must see some
+    key, for its NaN would reach the others through weights of zero.
     """
 
     reads: tuple[str, ...]
     margin: float
     kept_queries: bool
     nothing_else: bool
+    blind_gives_nan: bool
 
     def holds(self, values: Mapping[str, Array], kept: Array) -> bool:
         keys = kept[:, None, None, :]
         with np.errstate(all="ignore"):
             added = functools.reduce(np.add, (_as_addend(values[name]) for name in self.reads))
             added = np.broadcast_to(added, np.broadcast_shapes(added.shape, keys.shape))
+            if self.blind_gives_nan and not np.isfinite(added.max(-1)).all():
+                return False
             if self.nothing_else:
                 fine = np.where(keys, added == 0, added <= -self.margin).all(-1)
             else:

@@ -256,7 +256,13 @@ class Proof:
         is_plain = None not in layouts and not self._places_matter(masks)
         if is_plain:
             self.plain.add(node)
-        hidden = Hidden(tuple(str(each.name) for each in masks), self._margin, layouts[0] is not None, is_plain)
+        hidden = Hidden(
+            reads=tuple(str(each.name) for each in masks),
+            margin=self._margin,
+            kept_queries=layouts[0] is not None,
+            nothing_else=is_plain,
+            blind_gives_nan=bool(node.attributes.get_int("blind_gives_nan", 0)),
+        )
         return State(conditions | {hidden}, layouts[0])
 
     def _places_matter(self, masks: Sequence[ir.Value]) -> bool:

@@ -14,6 +14,8 @@ from foxfire.values import DeviceTensor, PlacedValue, move, view_along
 
 # All the inputs of one run, its sequence's state among them.
 RunInputs: TypeAlias = Mapping[str, Any]
+# In tokens.
+_SHORT_TEXT = 256
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,9 @@ class PackedTokens(StackedRows):
         shapes = [feed[name].shape for name in self._stacked]
         if key is None or not shapes[0][1] or any(shape[1] != shapes[0][1] for shape in shapes):
             return rows, key
-        return rows, ("any length", *(shape[2:] for shape in shapes))
+        # The model's masks still grow with the square of the longest, so a long text joins only those that are close.
+        size_class = (max(shapes[0][1], _SHORT_TEXT) - 1).bit_length()
+        return rows, (size_class, *(shape[2:] for shape in shapes))
 
     def join(self, name: str, feeds: Sequence[RunInputs], context: DeviceContext) -> PlacedValue:
         parts = [feed[name] for feed in feeds]

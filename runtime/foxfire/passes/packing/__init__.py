@@ -58,5 +58,8 @@ def _as_primitives(graph: ir.Graph, shapes: Shapes) -> dict[ir.Node, Replacement
         if found is None or found.past or found.cos or found.key_lengths or found.last_keys:
             continue
         inputs = *found.by_head(), None, None, found.sinks, *found.masks
-        replacements[node] = found.as_result(private.BatchedAttention(*inputs, **found.scoring))
+        gives_nan = int(found.blind_gives_nan and not found.hides_by_filling)
+        replacements[node] = found.as_result(
+            private.BatchedAttention(*inputs, blind_gives_nan=gives_nan, **found.scoring)
+        )
     return replacements
