@@ -2,13 +2,16 @@
 
 import dataclasses
 import logging
+import socket
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import HostManager
 from foxfire.observers.attach import attach
+from foxfire.observers.sampling import Sampler
 from foxfire.observers.settings import ObserverSettings
 from foxfire_server.door import listening
 from foxfire_server.door.access import Right, is_loopback
@@ -21,11 +24,13 @@ from foxfire_server.onnxifi import service as onnxifi
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.open_inference import grpc_service, rest_routes
 from foxfire_server.open_inference.calls import OpenInferenceCalls
+from foxfire_server.open_inference.diagnostics import TraceSettings
 from foxfire_server.repository.manager import Repository
 from foxfire_server.repository.startup import Startup
 from foxfire_server.settings import ServerSettings
 
 _FLUSH_SECONDS = 1.0  # The least time left for sending the last answers.
+_OFF = "off"  # The address of a port that is not open.
 
 
 class Server:
@@ -43,9 +48,11 @@ class Server:
         self._door = door = Door(settings)
         with ExitStack() as stack:
             stack.enter_context(door.stalls)
-            http_socket = stack.enter_context(listening.listen(settings.host, settings.http_port, "--http-port"))
+            http_socket, metrics_socket = _listen(settings, stack)
             host = HostManager(settings.device, threads=settings.threads, max_queue=settings.max_queue)
-            stack.enter_context(attach(host, observers))
+            sampler = Sampler(observers.trace_every)
+            stack.enter_context(attach(host, observers, sampler))
+            self.trace_settings = TraceSettings(sampler, exports=host.tracer is not None)
             stack.callback(host.close, cancel=True)
             self.repository = Repository(host, (), settings)
             stack.callback(self.repository.close)
@@ -53,17 +60,22 @@ class Server:
             door.metrics.add_models(host, self.repository)
             self._onnxifi = onnxifi.OnnxifiService(door, host, self.repository, handles)
             stack.callback(self._onnxifi.close)
-            open_inference = OpenInferenceCalls(door, host, self.repository)
+            open_inference = OpenInferenceCalls(door, host, self.repository, self.trace_settings)
             self._inference = grpc_service.InferenceService(open_inference)
             self._health = HealthService([grpc_service.SERVICE_NAME, onnxifi.SERVICE_NAME])
             self._grpc = GrpcPort(door)
             for service in (self._onnxifi, self._inference, self._health):
                 service.add_to(self._grpc)
-            self.grpc_address = self._grpc.start()
-            self.http_address = listening.join(settings.host, http_socket.getsockname()[1])
-            self._http = HttpPort(door, [rest_routes.routes(open_inference)], http_socket, tls)
+            self.grpc_address = self._grpc.start() if settings.allow_grpc else _OFF
+            self.http_address = _address_of(http_socket)
+            # The main port comes last, so that it is the one whose connections the metrics count.
+            self._http = [HttpPort(door, [], metrics_socket, tls)] if metrics_socket else []
+            if http_socket:
+                self._http.append(HttpPort(door, [rest_routes.routes(open_inference)], http_socket, tls))
             self._resources = stack.pop_all()
         log("listening", grpc=self.grpc_address, http=self.http_address, tls=tls is not None)
+        if metrics_socket:
+            log("serving metrics", address=_address_of(metrics_socket))
         if not is_loopback(settings.host):
             self._warn_of_exposure(encrypted=tls is not None)
 
@@ -102,7 +114,8 @@ class Server:
     def _close_ports(self, grace: float) -> None:
         self._health.close()
         wait_for_grpc = self._grpc.stop(grace)
-        self._http.stop(grace)
+        for port in self._http:
+            port.stop(grace)
         wait_for_grpc()
         self._resources.close()
 
@@ -125,6 +138,25 @@ class Server:
             log("no token is needed", logging.WARNING, address=settings.host, anyone_may=allowed)
         if (settings.infer_token or settings.load_token) and not encrypted:
             log("tokens travel unencrypted", logging.WARNING, remedy="--tls-cert")
+
+
+def _listen(settings: ServerSettings, stack: ExitStack) -> tuple[socket.socket | None, socket.socket | None]:
+    """The sockets of the REST port and of the metrics' own, as far as they are asked for."""
+    if not settings.allow_grpc and not settings.allow_http:
+        raise FoxfireError(Status.INVALID_PROPERTY, "--allow-grpc and --allow-http cannot both be false")
+    http = metrics = None
+    if settings.allow_http:
+        http = stack.enter_context(listening.listen(settings.host, settings.http_port, "--http-port"))
+    port = settings.metrics_port
+    is_shared = http is not None and port == settings.http_port != 0 and not settings.metrics_address
+    if settings.allow_metrics and port is not None and not is_shared:
+        address = listening.resolve(settings.metrics_address or settings.host)
+        metrics = stack.enter_context(listening.listen(address, port, "--metrics-port"))
+    return http, metrics
+
+
+def _address_of(listener: socket.socket | None) -> str:
+    return _OFF if listener is None else listening.join(*listener.getsockname()[:2])
 
 
 def _resolved(settings: ServerSettings) -> ServerSettings:

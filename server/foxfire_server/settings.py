@@ -17,11 +17,21 @@ class ServerSettings:
     host: str = option("127.0.0.1", "Address to listen on.")
     grpc_port: int = option(8001, "gRPC port; 0 picks a free one.", max=65535)
     http_port: int = option(8000, "REST and metrics port; 0 picks a free one.", max=65535)
+    metrics_port: int | None = option(None, "One more port, which serves only the metrics.", max=65535, variable=False)
+    metrics_address: str | None = option(None, "Of --metrics-port.  [default: --host]")
+    allow_grpc: bool = _guard(True, "false opens no gRPC port.")
+    allow_http: bool = _guard(True, "false opens no REST port.")
+    allow_metrics: bool = _guard(True, "false serves no metrics.")
+    grpc_option: tuple[str, ...] = option((), "NAME=NUMBER for gRPC, such as grpc.keepalive_time_ms=9000. Repeatable.")
     threads: int | None = option(None, "Compute threads in all.  [default: the cores available]", min=1)
     device: tuple[str, ...] = option(("cpu",), "BACKEND[:key=value,...], such as cpu:memory=400MiB. Repeatable.")
 
     load_model: tuple[str, ...] = option(("*",), "Load at start only the models that match this name or pattern.")
     watch: float = option(0.0, "Look for added, changed and removed models every so many seconds; 0 is off.")
+    model_control_mode: Literal["none", "poll", "explicit"] | None = _guard(
+        None, "As in Triton. none and poll refuse requests to load and unload; explicit starts with --load-model alone."
+    )
+    exit_on_error: bool | None = option(None, "Whether to exit if a model fails at start.  [default: if all do]")
     strict_readiness: bool = option(True, "false turns ready even if a model failed at start, or there is none.")
     verify: bool = option(False, "Check each model against the interpreter before it turns ready.")
     allow_uploads: bool = option(False, "Accept model files in Open Inference load requests.")
@@ -49,4 +59,5 @@ class ServerSettings:
     grace_seconds: float = option(30.0, "After that, how long accepted requests may take to finish.")
 
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "debug logs each refused request.")
-    log_format: Literal["text", "json"] = option("text", "Of the lines on stderr.")
+    log_format: Literal["text", "json", "default", "ISO8601"] = option("text", "The last two are Triton's, and text.")
+    log_file: Path | None = option(None, "Append the log to this file instead of stderr.")

@@ -13,9 +13,11 @@ import pytest
 from foxfire import Status
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.manager import HostManager
+from foxfire.observers.sampling import Sampler
 from foxfire_server.door.entrance import Door
 from foxfire_server.open_inference import grpc_codec
 from foxfire_server.open_inference.calls import OpenInferenceCalls
+from foxfire_server.open_inference.diagnostics import TraceSettings
 from foxfire_server.repository.layout import Root
 from foxfire_server.repository.manager import Repository
 from foxfire_server.settings import ServerSettings
@@ -29,7 +31,8 @@ from tests.support.graphs import make_model, parse_model, refused
 def serve():
     def load(*paths, device="interpreter", **options):
         host, settings = stack.enter_context(HostManager([device])), ServerSettings(**options)
-        core = OpenInferenceCalls(Door(settings), host, Repository(host, [Root(path) for path in paths], settings))
+        repository = Repository(host, [Root(path) for path in paths], settings)
+        core = OpenInferenceCalls(Door(settings), host, repository, TraceSettings(Sampler(1), exports=False))
         core.repository.load_wanted(threading.Event())
         return core
 

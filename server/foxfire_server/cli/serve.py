@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import logging
 import os
 import queue
 import signal
@@ -13,9 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from foxfire.limits import LIMITS, Limits
 from foxfire.observers.settings import ObserverSettings
+from foxfire_server.cli import triton_flags
 from foxfire_server.cli.common import json_option, print_json, printable
 from foxfire_server.door import logs
 from foxfire_server.onnxifi.settings import OnnxifiSettings
@@ -65,7 +68,8 @@ def _options(settings: type) -> Iterator[click.Option]:
             default=field.default,
             is_flag=field.default is False or None,  # One that is on by default takes a value: --NAME=false.
             multiple=typing.get_origin(kind) is tuple,
-            envvar=f"FOXFIRE_{field.name.upper()}",
+            # Kubernetes sets FOXFIRE_METRICS_PORT to a URL wherever a service is called foxfire-metrics.
+            envvar=f"FOXFIRE_{field.name.upper()}" if field.metadata.get("variable", True) else None,
             help=field.metadata.get("help", "A limit of the runtime; see docs/limits.md."),
         )
 
@@ -76,24 +80,38 @@ def _pick(settings: Callable[..., _Settings], options: Mapping[str, Any]) -> _Se
 
 @click.command(
     "serve",
-    params=[each for group in (ServerSettings, OnnxifiSettings, ObserverSettings, Limits) for each in _options(group)],
+    params=[
+        *(each for group in (ServerSettings, OnnxifiSettings, ObserverSettings, Limits) for each in _options(group)),
+        *triton_flags.options(),
+    ],
 )
 @click.argument("paths", nargs=-1, metavar="[PATH]...", envvar="FOXFIRE_PATHS")
 @json_option
-def command(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
+@click.pass_context
+def command(ctx: click.Context, paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Serve models over gRPC and REST.
 
-    PATH is a .onnx file, a folder of them, a Triton-style repository, or hf://OWNER/REPO[/FILE].
+    PATH is a .onnx file, a folder of them, a Triton-style repository, or hf://OWNER/REPO[/FILE];
+    NAME=PATH serves one model as NAME. Triton's flags are taken too.
     Each option is also a variable: --grpc-port is FOXFIRE_GRPC_PORT, and PATH is FOXFIRE_PATHS.
     """
+    triton = triton_flags.translate(options, lambda name: ctx.get_parameter_source(name) is not ParameterSource.DEFAULT)
+    if triton.paths and ctx.get_parameter_source("paths") is not ParameterSource.COMMANDLINE:
+        paths = ()
+    paths, options = (*paths, *triton.paths), options | triton.settings
     settings = _pick(ServerSettings, options)
     for field in dataclasses.fields(Limits):
         setattr(LIMITS, field.name, options[field.name])
-    logs.configure(settings.log_level, settings.log_format)
+    logs.configure(settings.log_level, settings.log_format, settings.log_file)
+    logs.VERBOSITY.change(**triton.verbosity)
+    if triton.ignored:
+        logs.log("options ignored", logging.WARNING, options=" ".join(triton.ignored))
     from foxfire_server.server import Server
 
     gc.freeze()  # A full collection would otherwise walk every imported object, and stall all requests meanwhile.
     server = Server(paths, settings, _pick(OnnxifiSettings, options), _pick(ObserverSettings, options))
+    if triton.starts_untraced:
+        server.trace_settings.exchange("", {"trace_level": ["OFF"]})
     ending: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()  # Its put is safe in a signal handler.
     for each in _SIGNALS:
         signal.signal(each, lambda *_: ending.put(None))

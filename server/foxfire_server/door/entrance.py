@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from foxfire_server.door.access import HostNames, Policy, Right
+from foxfire_server.door.access import Policy, Right
 from foxfire_server.door.budgets import Budgets, stopping
 from foxfire_server.door.metrics import Metrics
 from foxfire_server.door.shared_memory import SharedRegions
@@ -18,7 +18,6 @@ class Door:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.policy = Policy(settings.host, settings.infer_token, settings.load_token, settings.allow_open_loading)
-        self.host_names = HostNames(settings.host, settings.allowed_host)
         self.budgets = Budgets.of(settings)
         self.regions = SharedRegions(settings.allow_shared_memory)
         self.threads = RequestThreads()

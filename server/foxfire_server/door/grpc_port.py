@@ -129,6 +129,13 @@ class Streaming(NamedTuple):
 Method: TypeAlias = Unary | Receiving | Streaming
 
 
+def _parse_option(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if not name.startswith("grpc.") or not value.isdecimal() or int(value) >= 2**31:
+        raise FoxfireError(Status.INVALID_PROPERTY, f"--grpc-option takes grpc.NAME=NUMBER, got {text!r}")
+    return name, int(value)
+
+
 class GrpcPort:
     """Add the services, and then `start`."""
 
@@ -153,6 +160,7 @@ class GrpcPort:
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         }
+        options |= map(_parse_option, door.settings.grpc_option)
         gate = _Gate(door, self._rights)
         self._server = grpc.server(gate, interceptors=[gate], options=list(options.items()))
 

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from datetime import UTC, datetime
+from pathlib import Path
 
 _LOGGER = logging.getLogger("foxfire.server")
 _PLAIN = re.compile(r"[\w.:/+-]+", re.ASCII)
@@ -34,10 +35,30 @@ class Formatter(logging.Formatter):
         return " ".join(f"{key}={text if _PLAIN.fullmatch(text) else json.dumps(text)}" for key, text in texts.items())
 
 
-def configure(level: str, style: str) -> None:
-    """Send Foxfire's events, and the warnings of every library, to stderr as `json` or as `text` (logfmt)."""
-    handler = logging.StreamHandler(sys.stderr)
+class Verbosity(logging.Filter):
+    """Which levels are written. As in Triton each has a switch of its own, and debug is on if `verbose` is above 0."""
+
+    verbose, info, warning, error = 0, True, True, True
+
+    def change(self, **switches: int | None) -> None:
+        """One that is None stays as it is."""
+        vars(self).update({name: value for name, value in switches.items() if value is not None})
+        logging.getLogger("foxfire").setLevel(logging.DEBUG if self.verbose else logging.INFO)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        switches = {logging.DEBUG: self.verbose > 0, logging.INFO: self.info, logging.WARNING: self.warning}
+        return switches.get(record.levelno, self.error)
+
+
+VERBOSITY = Verbosity()
+
+
+def configure(level: str, style: str, file: Path | None = None) -> None:
+    """Send Foxfire's events, and the warnings of every library, to stderr or a file, as `json` or else as logfmt."""
+    handler = logging.StreamHandler(sys.stderr) if file is None else logging.FileHandler(file, encoding="utf-8")
     handler.setFormatter(Formatter(style == "json"))
+    handler.addFilter(VERBOSITY)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    logging.getLogger("foxfire").setLevel(level.upper())
+    least = logging.getLevelNamesMapping()[level.upper()]
+    VERBOSITY.change(verbose=int(least <= logging.DEBUG), info=least <= logging.INFO, warning=least <= logging.WARNING)

@@ -6,13 +6,14 @@ Apart from inference, each returns the fields of its response as a dict, which s
 import dataclasses
 import re
 from importlib.metadata import version as package_version
-from typing import Any
+from typing import Any, NoReturn
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
 from foxfire_server.door.entrance import Door
 from foxfire_server.door.visit import Visit
+from foxfire_server.open_inference.diagnostics import LogSettings, TraceSettings, TraceValues
 from foxfire_server.open_inference.inference import Inference
 from foxfire_server.open_inference.tensors import Parameters, Request
 from foxfire_server.repository import layout
@@ -23,13 +24,15 @@ from foxfire_server.repository.served import ServedModel
 _EXTENSIONS = (
     *("classification", "model_repository", "model_repository(unload_dependents)", "schedule_policy"),
     *("model_configuration", "binary_tensor_data", "parameters", "statistics", "sequence", "sequence(string_id)"),
+    *("trace", "logging"),
 )
 _UPLOAD = re.compile(rf"file:({layout.VERSION.pattern})/{re.escape(layout.MODEL_FILE)}")
 
 
 class OpenInferenceCalls:
-    def __init__(self, door: Door, host: HostManager, repository: Repository) -> None:
+    def __init__(self, door: Door, host: HostManager, repository: Repository, traces: TraceSettings) -> None:
         self.door, self.repository, self._host = door, repository, host
+        self._traces, self.log_settings = traces, LogSettings()
 
     def start(self, request: Request, visit: Visit, *, wait: bool) -> Inference:
         """Start an inference. With `wait`, or if the model is quick, it may be computed before this returns."""
@@ -84,6 +87,7 @@ class OpenInferenceCalls:
         return [entry for entry in self.repository.index() if entry["state"] == "READY" or not only_ready]
 
     def load(self, name: str, parameters: Parameters) -> None:
+        self._check_control_mode()
         config, files = parameters.get("config"), {}
         if not isinstance(config, str | None):
             raise FoxfireError(Status.INVALID_VALUE, "parameter 'config' must be a string that holds JSON")
@@ -99,11 +103,25 @@ class OpenInferenceCalls:
         self.repository.load(name, config, files)
 
     def unload(self, name: str, parameters: Parameters) -> None:
+        self._check_control_mode()
         self.repository.unload(name, with_members=parameters.get("unload_dependents") is True)
 
     def region_status(self, name: str) -> list[dict[str, Any]]:
         fields = ("name", "key", "offset", "byte_size")
         return [{field: getattr(region, field) for field in fields} for region in self.door.regions.status(name)]
+
+    def check_cuda_region(self, name: str) -> None:
+        """There are none, so only the status of all of them can be given."""
+        if name:
+            raise FoxfireError(Status.INVALID_ID, f"there is no CUDA shared memory region {name!r}")
+
+    def register_cuda_region(self) -> NoReturn:
+        raise FoxfireError(Status.UNSUPPORTED_MEMORY_TYPE, "CUDA shared memory is not supported; use the system's")
+
+    def trace_settings(self, model: str, changes: TraceValues) -> TraceValues:
+        if model:
+            self.repository.find(model)
+        return self._traces.exchange(model, changes)
 
     def check(self, model: bytes) -> dict[str, Any]:
         """The compatibility report, with statuses by name."""
@@ -112,6 +130,11 @@ class OpenInferenceCalls:
             report,
             dict_factory=lambda items: {key: each.name if isinstance(each, Status) else each for key, each in items},
         )
+
+    def _check_control_mode(self) -> None:
+        if (mode := self.door.settings.model_control_mode) in ("none", "poll"):
+            message = f"explicit model load / unload is not allowed with --model-control-mode={mode}"
+            raise FoxfireError(Status.PERMISSION_DENIED, message)
 
 
 def _model_statistics(model: ServedModel) -> dict[str, Any]:

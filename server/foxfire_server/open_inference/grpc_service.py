@@ -17,7 +17,7 @@ SERVICE_NAME: str = SERVICE.full_name
 
 _RIGHTS = {
     **dict.fromkeys(("ServerLive", "ServerReady", "ModelReady"), Right.NONE),
-    **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload"), Right.LOAD),
+    **dict.fromkeys(("RepositoryModelLoad", "RepositoryModelUnload", "TraceSetting", "LogSettings"), Right.LOAD),
 }
 
 # From a method's request to the fields of its response.
@@ -91,4 +91,20 @@ def _simple_calls(calls: OpenInferenceCalls) -> dict[str, _SimpleCall]:
         },
         "SystemSharedMemoryRegister": lambda ask: regions.register(ask.name, ask.key, ask.offset, ask.byte_size),
         "SystemSharedMemoryUnregister": lambda ask: regions.unregister(ask.name),
+        "CudaSharedMemoryStatus": lambda ask: calls.check_cuda_region(ask.name),
+        "CudaSharedMemoryRegister": lambda _: calls.register_cuda_region(),
+        "CudaSharedMemoryUnregister": lambda _: None,
+        "TraceSetting": lambda ask: _trace_settings(calls, ask),
+        "LogSettings": lambda ask: _log_settings(calls, ask),
     }
+
+
+def _trace_settings(calls: OpenInferenceCalls, ask: Any) -> dict[str, Any]:
+    settings = calls.trace_settings(ask.model_name, {key: list(each.value) for key, each in ask.settings.items()})
+    return {"settings": {key: {"value": values} for key, values in settings.items()}}
+
+
+def _log_settings(calls: OpenInferenceCalls, ask: Any) -> dict[str, Any]:
+    fields = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+    settings = calls.log_settings.exchange(grpc_codec.read_parameters(ask.settings))
+    return {"settings": {key: {fields[type(value)]: value} for key, value in settings.items()}}

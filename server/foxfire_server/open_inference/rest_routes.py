@@ -1,6 +1,7 @@
 """What each REST route does, apart from how HTTP is spoken."""
 
 import base64
+import functools
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,6 +66,15 @@ class _Routes:
         for path in (region, "/v2/systemsharedmemory"):
             yield Route("GET", f"{path}/status", Right.INFER, _of_region(calls.region_status))
             yield Route("POST", f"{path}/unregister", Right.INFER, _of_region(self._door.regions.unregister))
+        region = "/v2/cudasharedmemory/region/{region}"
+        yield Route("POST", f"{region}/register", Right.INFER, _json(lambda _: calls.register_cuda_region()))
+        for path in (region, "/v2/cudasharedmemory"):
+            yield Route("GET", f"{path}/status", Right.INFER, _of_region(self._cuda_status))
+            yield Route("POST", f"{path}/unregister", Right.INFER, _json(lambda _: None))
+        for method in ("GET", "POST"):
+            for path in ("/v2/trace/setting", "/v2/models/{model}/trace/setting"):
+                yield Route(method, path, Right.LOAD, _json(functools.partial(self._trace_settings, method)))
+            yield Route(method, "/v2/logging", Right.LOAD, _json(functools.partial(self._log_settings, method)))
         yield Route("POST", "/v2/foxfire/check", Right.LOAD, _json(lambda ask: calls.check(ask.body)))
 
     def _fields(self, ask: Ask) -> dict[str, Any]:
@@ -97,6 +107,22 @@ class _Routes:
         key = member(fields, "key", str, required=True)
         offset, byte_size = whole_number(fields, "offset"), whole_number(fields, "byte_size")
         self._door.regions.register(ask.path["region"], key, offset, byte_size)
+
+    def _cuda_status(self, name: str) -> list[object]:
+        self._calls.check_cuda_region(name)
+        return []
+
+    def _trace_settings(self, method: str, ask: Ask) -> dict[str, Any]:
+        """In JSON only the level is a list, and null takes a setting back."""
+        changes = {}
+        for key, value in (self._fields(ask) if method == "POST" else {}).items():
+            values = value if isinstance(value, list) else [] if value is None else [value]
+            changes[key] = list(map(str, values))
+        settings = self._calls.trace_settings(ask.visit.model, changes)
+        return {key: values if key == "trace_level" else values[0] for key, values in settings.items()}
+
+    def _log_settings(self, method: str, ask: Ask) -> dict[str, Any]:
+        return self._calls.log_settings.exchange(self._fields(ask) if method == "POST" else {})
 
     def _infer(self, ask: Ask) -> Answer:
         request, visit = self._read_request(ask), ask.visit

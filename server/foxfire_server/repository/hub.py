@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.files import data_locations
-from foxfire_server.repository.layout import Root
+from foxfire_server.repository.layout import Root, split_name
 
 # The Hub's own grammar: only two kinds of revision hold a slash, and any other spells it %2F.
 _ADDRESS = re.compile(
@@ -21,9 +22,11 @@ def is_address(path: str) -> bool:
     return path.startswith("hf://")
 
 
-def root_of(path: str) -> Root:
-    """Where a path from the command line leads, after a download if it needs one."""
-    return download(path) if is_address(path) else Root(Path(path))
+def root_of(text: str) -> Root:
+    """Where a [NAME=]PATH from the command line leads, after a download if it needs one."""
+    name, path = split_name(text)
+    root = download(path) if is_address(path) else Root(Path(path))
+    return root if name is None else replace(root, name=name)
 
 
 def download(address: str) -> Root:

@@ -24,6 +24,15 @@ class Root:
     name: str | None = None
 
 
+def split_name(text: str) -> tuple[str | None, str]:
+    """NAME=PATH in two. A text that leads somewhere as it stands is all path."""
+    name, equals, path = text.partition("=")
+    if not (equals and name and path) or "/" in name or os.path.lexists(text.partition("/")[0]):
+        return None, text
+    check_name("model name", name)
+    return name, path
+
+
 def check_name(kind: str, name: str) -> None:
     """Refuse a name that could not be one component of a path."""
     if not 0 < len(name) <= 255 or name in (".", "..") or "/" in name or "\\" in name or not name.isprintable():

@@ -23,11 +23,12 @@ class Startup:
         self._loaded = False
 
     def load(self, stop: threading.Event) -> None:
-        """Raises if there were faults, nothing can be served, and no watch could mend that."""
+        """Raises for a fault if `exit_on_error` says so or, without it, if nothing is served or watched for."""
         faults = [fault for path in self._paths if not stop.is_set() and (fault := self._add(path))]
         faults += self._repository.load_wanted(stop)
         watched = self._settings.watch and self._repository.roots
-        if faults and not self._repository.serving() and not watched:
+        is_hopeless = not self._repository.serving() and not watched
+        if faults and (is_hopeless if self._settings.exit_on_error is None else self._settings.exit_on_error):
             raise faults[0]
         if self._asks_for_models:
             self._warn_of_absent_models()
@@ -47,10 +48,12 @@ class Startup:
             return "it has none of the models that were asked for"
         return None
 
-    def _add(self, path: str) -> FoxfireError | None:
+    def _add(self, text: str) -> FoxfireError | None:
         """Give the repository one more root, or log and return the reason why it holds nothing."""
+        path = text
         try:
-            root = hub.root_of(path)
+            path = layout.split_name(text)[1]
+            root = hub.root_of(text)
             self._repository.add_root(root)
             _check_readable(root)
         except FoxfireError as error:

@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.door import listening
-from foxfire_server.door.access import Right
+from foxfire_server.door.access import HostNames, Right
 from foxfire_server.door.entrance import Door
 from foxfire_server.door.http.body import BodyReader
 from foxfire_server.door.http.connections import Connections
@@ -38,17 +38,20 @@ _SCRAPE_THREADS = 2
 
 
 class HttpPort:
-    """It serves the protocols' routes, and `/metrics`, from when it is made."""
+    """It serves the protocols' routes, and `/metrics` unless that has an address of its own, from when it is made."""
 
     def __init__(
         self, door: Door, protocols: Sequence[RouteSet], listener: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
-        self._door, self._protocols = door, protocols
+        self._door = door
+        self._host_names = HostNames(listener.getsockname()[0], door.settings.allowed_host)
         self._connections = Connections(door, listener, tls)
         self._scrapes = StandingThreads("foxfire-scrapes", _SCRAPE_THREADS)
         application = web.Application(middlewares=[self._refuse_unknown_routes])
         metrics = RouteSet("/metrics", [Route("GET", "/metrics", Right.INFER, self._scrape, takes_place=False)])
-        for protocol in (*protocols, metrics):
+        has_metrics = door.settings.allow_metrics and not (protocols and door.settings.metrics_address)
+        self._protocols = (*protocols, metrics) if has_metrics else protocols
+        for protocol in self._protocols:
             for route in protocol.routes:
                 path = route.path.replace("}", ":[^/]+}")  # The default pattern leaves out names with braces.
                 handler = functools.partial(self._handle, route, protocol.error_form)
@@ -111,7 +114,7 @@ class HttpPort:
     async def _admit(self, responder: Responder, request: web.Request) -> Answer | None:
         route, visit, body = responder.route, responder.visit, []
         try:
-            self._door.host_names.require(request.headers.get("Host"))
+            self._host_names.require(request.headers.get("Host"))
             self._door.admit(visit, route.right, takes_place=route.takes_place)
             if route.takes_place:
                 self._connections.begin_request(request.transport)
