@@ -76,6 +76,7 @@ bench-costs: models ## Decoding, loading, memory, overheads, lookups and the int
 
 bench-text: models ## Reranking, embeddings and generation beside ONNX Runtime
 	$(FULL)/python -m benchmarks.text
+	$(FULL)/python -m benchmarks.generation
 
 image: .venv/installed ## Build the Dockerfile with buildah, and get an inference from it (as root)
 	$(BIN)/python deploy/check_image.py

@@ -123,7 +123,9 @@ class CachingDecoder(torch.nn.Module):
     def __init__(self, model: hf.PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        self.entries = [f"{layer}.{part}" for layer in range(model.config.n_layer) for part in ("key", "value")]
+        self.entries = [
+            f"{layer}.{part}" for layer in range(model.config.num_hidden_layers) for part in ("key", "value")
+        ]
 
     def forward(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         past = [inputs.pop(f"past_key_values.{entry}") for entry in self.entries]
