@@ -25,13 +25,12 @@ PACKED = {
 }
 CARRIED = {
     "alibi": {"alibi": True},
+    "long-rope under an If": {"positions": "recoded under an If"},
     "a convolution's state": {"convolution": True},
     "merged, with alibi": {"merged": True, "alibi": True},
 }
-ON_CPU = [
-    {"attention": "group query"},
-    *(pytest.param(each, marks=pytest.mark.slow) for each in (*PACKED.values(), *CARRIED.values())),
-]
+SLOW_ON_CPU = [{"window": 70}, {"merged": True}, {"attention": "standard"}, {"alibi": True}, {"convolution": True}]
+ON_CPU = [{"attention": "group query"}, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW_ON_CPU)]
 
 
 def assert_generates(decoder, model, lengths=(1, 18, 63, 290)):

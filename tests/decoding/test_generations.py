@@ -16,7 +16,7 @@ from tests.support.graphs import refused
 from tests.support.host import PATIENCE, wait_for
 
 MODELS = {"packed": tiny_decoder("group query"), "carried": tiny_decoder(alibi=True)}
-TOKEN_BYTES = {"packed": 512, "carried": 3 * 512}
+TOKEN_BYTES = {"packed": 586, "carried": 3 * 512}  # 512, and what each kind leaves for its steps.
 either_cache = pytest.mark.parametrize("kind", MODELS)
 
 
@@ -287,6 +287,20 @@ def test_releasing_waits_for_what_was_admitted(new_host, kind):
         decoder.start([1], max_tokens=1)
     assert released.wait(PATIENCE)
     assert (len(generation.tokens), host.devices[0].used_bytes, host.devices[0].idle_bytes) == (20, 0, 0)
+
+
+@pytest.mark.parametrize("how", ["the host closes", "all are cancelled"])
+def test_a_long_line_ends_at_once(new_host, gate, how):
+    host, decoder = tight_decoder(new_host, "packed", 64)
+    hold(gate, host)
+    generations = [decoder.start([1], max_tokens=60) for _ in range(250)]
+    if how == "the host closes":
+        decoder.network.lane.closed = True
+        decoder.network.cancel_runs()
+    else:
+        decoder.cancel_all()
+    assert all(each.error for each in generations)
+    assert (decoder.running, decoder.waiting, host.devices[0].state_bytes) == (0, 0, 0)
 
 
 def test_a_mixed_load_on_little_memory(new_host):

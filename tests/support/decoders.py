@@ -38,6 +38,10 @@ _POSITIONS = {
     # As long-rope does, it codes all positions differently once one is beyond 20.
     "recoded": """greatest = ReduceMax<keepdims=0>(position_ids)  is_long = GreaterOrEqual(greatest, short)
         plain = Gather(wpe, position_ids)  other = Neg(plain)  placed = Where(is_long, other, plain)""",
+    "recoded under an If": """is_long = Greater(total, short)  table = If(is_long) <
+        then_branch = long_graph () => (float[?,?] other) { other = Neg(wpe) },
+        else_branch = short_graph () => (float[?,?] plain) { plain = Identity(wpe) }>
+        placed = Gather(table, position_ids)""",
 }
 _SPLIT = """
     q_# = Reshape(q#, by_head)  qh# = Transpose<perm=[0,2,1,3]>(q_#)

@@ -9,7 +9,7 @@ from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, publish, small_constant, subgraphs
 from foxfire.operators.record import is_matrix_product, operator_of
 from foxfire.operators.traits import Trait
-from foxfire.passes.decoders.editing import Editor
+from foxfire.passes.decoders.splicing import Splicer
 from foxfire.passes.driver import has_one_reader, is_operator, producer
 
 _FAR = 2**31 - 1  # A Slice that ends here or later goes to the end.
@@ -23,28 +23,28 @@ def keep_last_position(function: Function, logits: str) -> Function:
     if output.shape is None or len(output.shape) == 3:
         op = Builder(13)
         output.shape = output.shape and ir.Shape([output.shape[0], 1, output.shape[2]])
-        pick_before_head(output, lambda value: op.Gather(value, [-1], axis=1), Editor(function.graph))
+        pick_before_head(output, lambda value: op.Gather(value, [-1], axis=1), Splicer(function.graph))
     return publish(function.model, function.defaults)
 
 
-def pick_before_head(logits: ir.Value, pick: Pick, editor: Editor) -> None:
+def pick_before_head(logits: ir.Value, pick: Pick, splicer: Splicer) -> None:
     """Apply `pick`, which selects along an axis other than the last, as early before this output as is known to fit."""
     node, graph = logits.producer(), logits.graph
     assert graph is not None
     if node is not None and node.graph is graph and is_operator(node, "If") and not logits.uses():
         for branch in subgraphs(node).values():
             result = branch.outputs[node.outputs.index(logits)]
-            pick_before_head(result, pick, editor)
+            pick_before_head(result, pick, splicer)
             result.shape = None
         return
     value, reader = _before_head(logits)
     if reader is None:
         position, name = graph.outputs.index(logits), logits.name
-        graph.outputs[position] = picked = editor.insert(pick(logits), graph)
+        graph.outputs[position] = picked = splicer.insert(pick(logits), graph)
         logits.name, picked.name, picked.type = picked.name, name, logits.type
         picked.shape, logits.shape = logits.shape, None
     else:
-        reader[0].replace_input_with(reader[1], editor.insert(pick(value), graph, reader[0]))
+        reader[0].replace_input_with(reader[1], splicer.insert(pick(value), graph, reader[0]))
 
 
 def keep_all_positions(logits: ir.Value) -> None:

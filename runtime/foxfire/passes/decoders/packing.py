@@ -24,14 +24,12 @@ from foxfire.operators.attention.packed import layer_floats
 from foxfire.operators.kit.facts import Shapes
 from foxfire.passes import optimize
 from foxfire.passes.attention import FoundAttention, find_attentions
-from foxfire.passes.decoders.editing import Editor
 from foxfire.passes.decoders.head import keep_all_positions, pick_before_head
-from foxfire.passes.decoders.probing import Probe, UnpackableError
+from foxfire.passes.decoders.probing import LONGEST_CONTEXT, Probe, UnpackableError
 from foxfire.passes.decoders.sight import causal_reach
+from foxfire.passes.decoders.splicing import Splicer
 from foxfire.passes.driver import is_operator, producer
 
-# Masks are tried up to this length if nothing else limits it.
-_LONGEST_CONTEXT = 1 << 17
 _INT64 = ir.DataType.INT64
 op = Builder(23)
 
@@ -68,7 +66,7 @@ def pack_decoder(function: Function, interface: DecoderInterface, context_limit:
     attentions = find_attentions(function, shapes)
     _check_caches(function, interface, attentions)
     tables = [_table_rows(found.cos) for found in attentions if found.cos is not None]
-    limit = min(filter(None, (context_limit, interface.position_limit, *tables)), default=_LONGEST_CONTEXT)
+    limit = min(filter(None, (context_limit, interface.position_limit, *tables, LONGEST_CONTEXT)))
     probes = [Probe(function, shapes, interface, *lengths) for lengths in _probed_lengths(limit)]
     # The branch for a past, or a whole model, may have been traced for one token, and so have no causal mask.
     is_for_one = interface.takes_one_token or interface.named(Meaning.HAS_PAST)
@@ -76,26 +74,26 @@ def pack_decoder(function: Function, interface: DecoderInterface, context_limit:
     counters = dict(_position_counters(function, shapes, probes))
     whole_tables = dict(_sliced_tables(counters, probes))
 
-    editor = Editor(graph)
+    splicer = Splicer(graph)
     page_floats = sum(layer_floats(found.kv_heads, found.size, found.value_size) for found in attentions)
     tokens, positions, offsets, past, pages, cache = inputs = (
-        editor.add_input("tokens", _INT64, "token"),
-        editor.add_input("positions", _INT64, "token"),
-        editor.add_input("offsets", _INT64, "bound"),
-        editor.add_input("past", _INT64, "sequence"),
-        editor.add_input("pages", _INT64, "sequence", "own_page"),
-        editor.add_input("cache", ir.DataType.FLOAT, "page", page_floats),
+        splicer.add_input("tokens", _INT64, "token"),
+        splicer.add_input("positions", _INT64, "token"),
+        splicer.add_input("offsets", _INT64, "bound"),
+        splicer.add_input("past", _INT64, "sequence"),
+        splicer.add_input("pages", _INT64, "sequence", "own_page"),
+        splicer.add_input("cache", ir.DataType.FLOAT, "page", page_floats),
     )
     layers, start = {}, 0
     for found, reach in zip(attentions, reaches, strict=True):
-        editor.substitute(found.result, found.packed(offsets, cache, pages, past, start, left=reach, right=0))
+        splicer.substitute(found.result, found.packed(offsets, cache, pages, past, start, left=reach, right=0))
         layers[start], start = found, start + layer_floats(found.kv_heads, found.size, found.value_size)
     for gather, table in whole_tables.items():
-        gather.replace_input_with(0, editor.insert(op.Identity(table), graph, gather))
+        gather.replace_input_with(0, splicer.insert(op.Identity(table), graph, gather))
     for counter, shape in counters.items():
-        editor.substitute(counter, op.Reshape(op.Cast(positions, to=shapes[counter].dtype), shape))
+        splicer.substitute(counter, op.Reshape(op.Cast(positions, to=shapes[counter].dtype), shape))
     ids = next(value for value in graph.inputs if value.name == interface.named(Meaning.TOKENS)[0])
-    editor.substitute(ids, op.Unsqueeze(op.Cast(tokens, to=ids.dtype), [0]))
+    splicer.substitute(ids, op.Unsqueeze(op.Cast(tokens, to=ids.dtype), [0]))
 
     packed = _only(function, inputs, next(value for value in graph.outputs if value.name == interface.logits))
     _check_tokens_apart(packed, layers)
@@ -130,12 +128,12 @@ def _for_one_sequence(function: Function, interface: DecoderInterface) -> Functi
 
 def _settle_scales(function: Function, shapes: Shapes) -> bool:
     """Make a constant of each fixed size that becomes a float, as a head's does for its scale. Say if there was one."""
-    editor, settled = Editor(function.graph), False
+    splicer, settled = Splicer(function.graph), False
     for node in [node for node in function.graph if is_operator(node, "Cast")]:
         (size,), (result,) = node.inputs, node.outputs
         dtype, (_, shape, contents) = shapes[result].dtype, shapes[size or result]
         if dtype and dtype.is_floating_point() and shape in ((), (1,)) and contents and isinstance(contents[0], int):
-            editor.substitute(result, op.Identity(np.full(shape, contents[0], numpy_type(dtype))))
+            splicer.substitute(result, op.Identity(np.full(shape, contents[0], numpy_type(dtype))))
             settled = True
     return settled
 
@@ -211,7 +209,7 @@ def _only(function: Function, inputs: Sequence[ir.Value], output: ir.Value) -> F
 def _check_tokens_apart(packed: Function, layers: Mapping[int, FoundAttention]) -> None:
     """Prove that tokens are independent rows, with a stand-in for each attention that keeps them so."""
     function = copy_function(packed)
-    graph, editor = function.graph, Editor(function.graph)
+    graph, splicer = function.graph, Splicer(function.graph)
     for node in [node for node in graph if node.op_type == "PackedAttention"]:
         found = layers[node.attributes.get_int("cache_offset", 0)]
         other_axes = {3: [0, 2], 4: [0, 1, 3]}
@@ -220,8 +218,8 @@ def _check_tokens_apart(packed: Function, layers: Mapping[int, FoundAttention]) 
         ]
         row = (found.heads * found.value_size,) if found.ranks[0] == 3 else (found.heads, 1, found.value_size)
         spread = op.Unsqueeze(op.Sum(*sums), other_axes[found.ranks[0]])
-        editor.substitute(node.outputs[0], op.Expand(spread, list(row)))
-    rows = editor.insert(op.Squeeze(graph.outputs[0], [0]), graph)
+        splicer.substitute(node.outputs[0], op.Expand(spread, list(row)))
+    rows = splicer.insert(op.Squeeze(graph.outputs[0], [0]), graph)
     if reason := why_not_batchable(_only(function, graph.inputs[:2], rows)):
         raise UnpackableError(reason)
 
@@ -229,4 +227,4 @@ def _check_tokens_apart(packed: Function, layers: Mapping[int, FoundAttention]) 
 def _keep_last_tokens(packed: Function) -> None:
     offsets = packed.graph.inputs[PackedInputs._fields.index("offsets")]
     lasts = op.Sub(op.Slice(offsets, [1], [np.iinfo(np.int64).max]), 1)
-    pick_before_head(packed.graph.outputs[0], lambda x: op.Gather(x, lasts, axis=1), Editor(packed.graph))
+    pick_before_head(packed.graph.outputs[0], lambda x: op.Gather(x, lasts, axis=1), Splicer(packed.graph))

@@ -17,6 +17,9 @@ from foxfire.operators.kit.facts import Shapes
 from foxfire.operators.record import is_repeatable, operator_of
 from foxfire.operators.traits import Trait
 
+# Masks are tried up to this length at most, and so no packed decoder takes a longer text.
+LONGEST_CONTEXT = 1 << 18
+
 
 class UnpackableError(Exception):
     """Why a packed decoder is not known to give the same answers."""

@@ -1,6 +1,7 @@
 """A loaded decoder, and the line in which generations wait for cache memory."""
 
 import bisect
+import functools
 import math
 import operator
 import threading
@@ -25,11 +26,11 @@ from foxfire.text.decoding.caches import CHUNK_TOKENS, MAX_RUNNING
 from foxfire.text.decoding.generation import Ending, Generation, Listener
 from foxfire.text.decoding.loading import load_caches
 from foxfire.text.decoding.sampling import Sampler, Sampling
-from foxfire.text.decoding.stepper import Request, Stepper
+from foxfire.text.decoding.stepper import GenerationOptions, Stepper
 from foxfire.tracing import Trace
 
 _GREEDY = Sampling()
-_rank = operator.attrgetter("request.priority", "generation.queued_ns")
+_rank = operator.attrgetter("options.priority", "generation.queued_ns")
 
 
 def is_decoder(function: Function) -> bool:
@@ -62,7 +63,7 @@ class Decoder:
         self._running: set[Stepper] = set()
         self._waiting: list[Stepper] = []
         self._alarm = Alarm(self._lock, self._expire_waiting, lambda: bool(self._waiting))
-        self._closed = False
+        self._closed = self._is_starting = False
 
     @property
     def is_packed(self) -> bool:
@@ -100,8 +101,8 @@ class Decoder:
             raise FoxfireError(Status.INVALID_VALUE, f"priority must be a whole number, got {priority!r}")
         most = self._most_tokens(len(tokens), max_tokens)
         room = len(tokens) - 1 + (min(most, CHUNK_TOKENS) if max_tokens is None else most)
-        request = Request(most, room, frozenset(end_ids), Sampler(sampling), priority, timeout, trace)
-        stepper = Stepper(self, tokens, request, listener)
+        options = GenerationOptions(most, room, frozenset(end_ids), Sampler(sampling), priority, timeout, trace)
+        stepper = Stepper(self, tokens, options, listener)
         if self._enter(stepper):
             try:
                 stepper.start_run(continues=False)
@@ -207,7 +208,7 @@ class Decoder:
         if len(self._running) >= MAX_RUNNING:
             return False
         try:
-            stepper.cache = self._caches.open(stepper.tokens, max(stepper.request.room, len(stepper.tokens)))
+            stepper.cache = self._caches.open(stepper.tokens, max(stepper.options.room, len(stepper.tokens)))
         except FoxfireError as error:
             if error.status == Status.NO_DEVICE_MEMORY and self._running:
                 return False
@@ -225,22 +226,27 @@ class Decoder:
                 cache.close()
 
     def _start_waiting(self) -> None:
-        """In order, so that small generations cannot keep a large one out."""
-        opened, refused = [], []
+        """One thread at a time does this, or generations that fail at once would start each other ever deeper."""
         with self._lock:
-            while self._waiting:
-                stepper = self._waiting[0]
+            if self._is_starting:
+                return
+            self._is_starting = True
+        while (start := self._take_first_waiting()) is not None:
+            start()
+
+    def _take_first_waiting(self) -> Callable[[], None] | None:
+        """What starts or refuses it, unless it must wait on. None overtakes it, so a large one is not kept out."""
+        with self._lock:
+            for stepper in self._waiting[:1]:
                 try:
-                    if not self._open(stepper):
-                        break
-                    opened.append(stepper)
+                    if self._open(stepper):
+                        self.withdraw(stepper)
+                        return stepper.go_on
                 except Exception as error:
-                    refused.append((stepper, as_foxfire_error(error, "generating")))
-                self.withdraw(stepper)
-        for stepper, refusal in refused:
-            stepper.generation.end(refusal)
-        for stepper in opened:
-            stepper.go_on()
+                    self.withdraw(stepper)
+                    return functools.partial(stepper.generation.end, as_foxfire_error(error, "generating"))
+            self._is_starting = False
+            return None
 
     def _watch(self, stepper: Stepper) -> bool:
         """Whether its timeout will hold while it waits."""

@@ -11,6 +11,7 @@ from foxfire.host.manager import HostManager
 from foxfire.host.placing.plan import parse_plan
 from foxfire.passes.decoders.packing import pack_decoder
 from foxfire.passes.decoders.probing import UnpackableError
+from foxfire.passes.decoders.recoding import recoding_length
 from foxfire.text.decoding.caches import Caches
 from foxfire.text.decoding.carried import CarriedCaches
 from foxfire.text.decoding.paged import PagedCaches
@@ -28,7 +29,7 @@ def load_caches(
     **options: Any,
 ) -> Caches:
     """The options are those of `HostManager.add`."""
-    recodes_at = _recoding_length(config)
+    recodes_at = recoding_length(function, interface, config)
     try:
         if recodes_at is not None and recodes_at <= (context_limit or recodes_at):
             raise UnpackableError(f"its positions are coded differently from {recodes_at} tokens on")
@@ -42,12 +43,3 @@ def load_caches(
             raise
         _log.info("model %r generates with its own cache, which is slower: %s", options["name"], error)
     return CarriedCaches(host, function, interface, recodes_at, **options)
-
-
-def _recoding_length(config: Mapping[str, Any]) -> int | None:
-    """Long-rope turns every key by other angles once a text passes the length of its first training."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    if not isinstance(rope, Mapping) or rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
-        return None
-    length = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
-    return length + 1 if isinstance(length, int) else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from foxfire.errors import FoxfireError
-from foxfire.host.devices.device import DeviceContext
+from foxfire.host.devices.device import DeviceContext, DeviceManager
 from foxfire.host.manager import Batching, HostManager, Run
 from foxfire.host.running.batching import RunInputs
 from foxfire.limits import LIMITS
@@ -17,7 +17,7 @@ from foxfire.text.decoding.pages import PagePool, pages_for
 from foxfire.values import PlacedValue
 
 
-class PackedTokens:
+class JoinedSteps:
     """Joins runs by laying their tokens end to end. A batch has room for one chunk and a token of every generation."""
 
     settings = Batching(max_batch_size=CHUNK_TOKENS + MAX_RUNNING, in_place=True)
@@ -45,11 +45,16 @@ class PackedTokens:
         return [value[:, index : index + 1] for index in range(len(feeds))]
 
 
+def _budget(device: DeviceManager) -> int:
+    """Caches leave an eighth, since a step of many tokens needs more working memory than the host keeps free."""
+    return device.room_for_state - device.room_for_state // 8
+
+
 class PagedCaches:
     """The devices that read the cache are charged equal shares of it. A shared page counts for each of its users."""
 
     def __init__(self, host: HostManager, packed: PackedDecoder, **options: Any) -> None:
-        self.network = host.add(packed.function, batching=PackedTokens(packed.inputs), **options)
+        self.network = host.add(packed.function, batching=JoinedSteps(packed.inputs), **options)
         self.context_limit: int | None = packed.context_limit
         self.inputs = packed.inputs
         readers = [each for each in self.network.lane.partitions if packed.inputs.cache in each.inputs]
@@ -67,18 +72,21 @@ class PagedCaches:
 
     @property
     def capacity(self) -> int:
-        memory = min(device.room_for_state for device in self._devices)
-        return min(memory // self._page_share, self.pool.count) * PAGE_TOKENS
+        return min(min(map(_budget, self._devices)) // self._page_share, self.pool.count) * PAGE_TOKENS
 
     def open(self, tokens: Sequence[int], room: int) -> "_PagedCache":
         return _PagedCache(self, tokens, room)
 
     def charge(self, pages: int) -> object:
         """The receipt is for `refund`."""
-        receipt = object()
+        receipt, nbytes = object(), pages * self._page_share
         try:
             for device in self._devices:
-                device.hold_state(receipt, pages * self._page_share, leave_working=True)
+                if device.state_bytes + nbytes > _budget(device):
+                    raise device.no_room(
+                        "the cache", nbytes, device.memory_bytes - _budget(device) + device.state_bytes
+                    )
+                device.hold_state(receipt, nbytes, leave_working=True)
         except FoxfireError:
             self.refund(receipt)
             raise

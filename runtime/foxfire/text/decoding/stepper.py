@@ -16,7 +16,7 @@ from foxfire.tracing import Trace
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationOptions:
     """Before it starts, a generation is given cache memory for `room` tokens."""
 
     max_tokens: int
@@ -43,10 +43,12 @@ class StepperOwner(Protocol):
 class Stepper:
     """It has one run at a time, whose callback starts the next. `tokens` are the prompt's and then the new ones."""
 
-    def __init__(self, owner: StepperOwner, prompt: list[int], request: Request, listener: Listener | None) -> None:
+    def __init__(
+        self, owner: StepperOwner, prompt: list[int], options: GenerationOptions, listener: Listener | None
+    ) -> None:
         self.generation = Generation(self.interrupt, listener)
-        self.tokens, self.request = prompt, request
-        self.deadline_ns = math.inf if request.timeout is None else self.generation.queued_ns + request.timeout * 1e9
+        self.tokens, self.options = prompt, options
+        self.deadline_ns = math.inf if options.timeout is None else self.generation.queued_ns + options.timeout * 1e9
         self.cache: Cache | None = None
         self.interruption: Ending | None = None
         self._owner = owner
@@ -62,15 +64,15 @@ class Stepper:
             run.cancel()
 
     def expiry(self) -> FoxfireError:
-        return FoxfireError(Status.DEADLINE_EXCEEDED, f"the timeout of {self.request.timeout:g} s passed")
+        return FoxfireError(Status.DEADLINE_EXCEEDED, f"the timeout of {self.options.timeout:g} s passed")
 
     def start_run(self, *, continues: bool) -> None:
         """Queue the next run. If that is refused, nothing follows but the exception."""
         assert self.cache is not None
-        request = self.request
-        timeout = None if request.timeout is None else (self.deadline_ns - time.monotonic_ns()) / 1e9
+        options = self.options
+        timeout = None if options.timeout is None else (self.deadline_ns - time.monotonic_ns()) / 1e9
         run = self._run = self.cache.prepare(
-            self.tokens, self._chunk, priority=request.priority, timeout=timeout, trace=request.trace
+            self.tokens, self._chunk, priority=options.priority, timeout=timeout, trace=options.trace
         )
         run.continues = continues
         if self.interruption is not None:  # It came too early to see this run.
@@ -102,18 +104,18 @@ class Stepper:
 
     def _take_result(self, run: Run) -> Ending | None:
         assert self.cache is not None
-        generation, request = self.generation, self.request
+        generation, options = self.generation, self.options
         self.cache.commit()
         if self.cache.length < len(self.tokens) or self.interruption is not None:
             return self.interruption
         (logits,) = run.result().values()
-        token = request.sampler.choose(logits.reshape(-1))  # type: ignore[union-attr]
+        token = options.sampler.choose(logits.reshape(-1))  # type: ignore[union-attr]
         generation.generated += 1
-        if token in request.end_ids:
+        if token in options.end_ids:
             return "stop"
         self.tokens.append(token)
         generation.add_token(token)
-        return self.interruption or ("length" if generation.generated == request.max_tokens else None)
+        return self.interruption or ("length" if generation.generated == options.max_tokens else None)
 
     def _fail(self, error: FoxfireError) -> None:
         """A failed run has left the cache as it was. Short of memory, a smaller chunk may fit, or the same later."""

@@ -7,7 +7,7 @@ from foxfire.graph.names import Names
 from foxfire.passes.driver import unattached
 
 
-class Editor:
+class Splicer:
     """Edits a graph that is not yet published, and those nested in it."""
 
     def __init__(self, graph: ir.Graph) -> None:
