@@ -70,7 +70,7 @@ def test_uploaded_inputs_count_against_the_device(new_host):
     assert host.devices[0].used_bytes == 0
 
 
-class PackedTokens:
+class RaggedRows:
     """Lays texts of any lengths end to end."""
 
     settings = Batching(max_batch_size=5, max_delay=3600)
@@ -87,6 +87,6 @@ class PackedTokens:
 
 def test_a_batcher_of_the_callers_own_can_join_unequal_lengths(new_host):
     model = model_of("g (float[1,T] x) => (float[1,T] y) { y = Neg(x) }")
-    network = new_host("card").add(load(model), name="m", batching=PackedTokens())
+    network = new_host("card").add(load(model), name="m", batching=RaggedRows())
     runs = [network.submit({"x": [tokens]}) for tokens in ([1, 2], [3, 4, 5])]
     assert [(run.result()["y"].tolist(), run.batch_size) for run in runs] == [([[-1, -2]], 5), ([[-3, -4, -5]], 5)]

@@ -7,7 +7,7 @@ import foxfire
 from foxfire import Status, Trace
 from foxfire.graph.loader import load
 from foxfire.host.manager import Batching
-from foxfire.host.running.batching import PackedTokens
+from foxfire.host.running.batching import RaggedRows
 from foxfire.quantization import quantize
 from tests.support.encoders import (
     POSITIONS,
@@ -94,7 +94,7 @@ def test_the_nan_of_a_masked_query_that_sees_no_key_still_spreads():
 
 
 def test_a_long_text_merges_only_with_those_of_about_its_length():
-    batcher = PackedTokens(Batching(), load(encoder()).inputs, {}, ["y"])
+    batcher = RaggedRows(Batching(), load(encoder()).inputs, {}, ["y"])
     keys = [batcher.classify_ragged(right_padded([length]))[1] for length in (1, 256, 257, 512, 4000)]
     assert list(map(keys.index, keys)) == [0, 0, 2, 2, 4]
 

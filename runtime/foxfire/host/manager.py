@@ -14,7 +14,7 @@ from foxfire.host.devices.spec import parse_devices
 from foxfire.host.network import Network
 from foxfire.host.placing.placement import Placement, place
 from foxfire.host.placing.plan import PlanSource, parse_plan
-from foxfire.host.running.batching import Batcher, Batching, PackedTokens, StackedRows, SteppedSequences
+from foxfire.host.running.batching import Batcher, Batching, RaggedRows, StackedRows, SteppedSequences
 from foxfire.host.running.itinerary import CompiledPartition
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
@@ -208,7 +208,7 @@ def _batcher(batching: Batching | Batcher | None, carrying: Carrying, report: Re
     if carrying.states:
         return SteppedSequences(batching, inputs, defaults, [state.input for state in carrying.states])
     if report.unpadded_outputs:
-        return PackedTokens(batching, inputs, defaults, report.unpadded_outputs)
+        return RaggedRows(batching, inputs, defaults, report.unpadded_outputs)
     return StackedRows(batching, inputs, defaults)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.running.batching import PackedTokens
+from foxfire.host.running.batching import RaggedRows
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
 from foxfire.host.running.run import Run, RunTarget, check_seconds
@@ -99,7 +99,7 @@ class Network:
             self, bound, requested, start_ns, priority, timeout, queue_timeout, yield_after, max_peers, trace, sequence
         )
         run.is_step, batcher = is_step, self.lane.batcher
-        if ragged and isinstance(batcher, PackedTokens) and batcher.outputs.issuperset(requested):
+        if ragged and isinstance(batcher, RaggedRows) and batcher.outputs.issuperset(requested):
             run.rows, run.batch_key = batcher.classify_ragged(bound)
         elif batcher is not None and sequence is None:
             run.rows, run.batch_key = batcher.classify(bound)

@@ -45,6 +45,12 @@ class TextBatch:
         rows, length = (min(_fixed(function, axis), default=0) or symbol(f"texts[{axis}]#0") for axis in range(2))
         return cls(function, rows, length, analyze(function, rows, length))
 
+    @property
+    def texts(self) -> list[ir.Value]:
+        """The required inputs."""
+        inputs = zip(self.function.graph.inputs, self.function.inputs, strict=True)
+        return [value for value, spec in inputs if spec.required]
+
     def shape(self, value: ir.Value | None) -> Shape:
         return () if value is None else self.shapes[value].shape or ()
 
@@ -81,10 +87,8 @@ class TextBatch:
 
     def mask(self) -> ir.Value | None:
         """The input from which the attentions' masks are made. A wrong guess would only fail the conditions."""
-        graph = self.function.graph
-        sources = self.sources([mask for node in graph if is_attention(node) for mask in masks_of(node)])
-        required = (value for value, spec in zip(graph.inputs, self.function.inputs, strict=True) if spec.required)
-        return next((value for value in required if value in sources and len(self.shape(value)) == 2), None)
+        sources = self.sources([mask for node in self.function.graph if is_attention(node) for mask in masks_of(node)])
+        return next((value for value in self.texts if value in sources and len(self.shape(value)) == 2), None)
 
 
 def _fixed(function: Function, axis: int) -> set[int]:

@@ -75,10 +75,9 @@ class Proof:
         self.states: dict[ir.Value, State] = {}
         self.operands: dict[ir.Node, dict[int, Spread]] = {}
         self.plain: set[ir.Node] = set()
-        graph, shapes = batch.function.graph, batch.shapes
-        dtypes = [shapes[value].dtype for value in graph.inputs if value is not mask]
+        dtypes = [batch.shapes[value].dtype for value in batch.texts if value is not mask]
         self._margin = WIDE_MARGIN if any(not each or each.is_floating_point() for each in dtypes) else USUAL_MARGIN
-        for node in graph:
+        for node in batch.function.graph:
             if states := self._states(node):
                 self.states.update(zip(node.outputs, states, strict=True))
 

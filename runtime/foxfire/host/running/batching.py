@@ -97,7 +97,7 @@ class StackedRows:
         return list(itertools.pairwise(itertools.accumulate(rows, initial=0)))
 
 
-class PackedTokens(StackedRows):
+class RaggedRows(StackedRows):
     """Also joins texts of different lengths, for a model that skips masked positions on the way to `outputs`.
 
     It fills the shorter ones up with zeros. The mask is then 0 there, so the model packs the tokens end to end.

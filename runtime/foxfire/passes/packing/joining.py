@@ -48,7 +48,7 @@ def join(function: Function, proof: Proof, guards: Iterable[Guard]) -> PackedFor
 
     packing = Packing(
         mask=str(proof.mask.name),
-        texts=tuple(spec.name for spec in function.inputs if spec.required),
+        texts=tuple(str(value.name) for value in proof.batch.texts),
         indices=Indices(*(str(value.name) for value in indices)),
         outputs={str(value.name): str(exits[value].name) for value in conditions},
         conditions={str(value.name): each for value, each in conditions.items()},
