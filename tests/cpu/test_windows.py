@@ -14,6 +14,11 @@ CONVOLUTIONS = {
     "dilated": ((9, 17, 3, 2), {"dilations": [2, 3], "pads": [2, 2, 2, 2]}),
     "grouped": ((9, 17, 2, 3), {"group": 3, "auto_pad": "SAME_LOWER", "strides": [2, 2]}),
     "depthwise": ((19, 1, 3, 3), {"group": 19, "pads": [1, 1, 1, 1], "strides": [1, 2]}),
+    "depthwise and dilated": ((32, 1, 2, 5), {"group": 32, "pads": [1, 4, 0, 4], "dilations": [2, 2]}),
+    "depthwise volume": ((5, 1, 2, 3, 2), {"group": 5, "pads": [1, 0, 1, 0, 1, 0]}),
+    "depthwise and long": ((19, 1, 67), {"group": 19, "pads": [33, 33]}),
+    "groups of two": ((22, 2, 3), {"group": 11, "pads": [1, 1]}),
+    "groups of eight": ((24, 8, 3, 3), {"group": 3, "pads": [1, 1, 1, 1], "strides": [2, 2]}),
     "depthwise with a multiplier": ((6, 1, 3), {"group": 3}),
     "long": ((5, 20, 41), {"pads": [20, 20]}),
     "volume": ((5, 16, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 0]}),
@@ -21,6 +26,7 @@ CONVOLUTIONS = {
 WINOGRAD = {
     "large tiles": ((70, 32, 3, 3), {"pads": [1, 1, 1, 1]}),
     "small tiles": ((33, 512, 3, 3), {"pads": [0, 2, 1, 0]}),
+    "few channels": ((17, 16, 3, 3), {"pads": [1, 1, 1, 1]}),
     "three taps": ((40, 48, 3), {"pads": [1, 1]}),
     "five taps": ((130, 32, 5), {}),
 }
@@ -147,6 +153,7 @@ def test_convolutions_between_quantizers(target, rng):
 TRANSPOSED = {
     "upsampling": ((17, 19, 8), {"strides": [4], "pads": [2, 2]}),
     "grouped": ((6, 5, 3, 2), {"group": 2, "strides": [2, 3], "dilations": [2, 1], "output_padding": [1, 2]}),
+    "side by side": ((5, 19, 2, 3), {"strides": [2, 3]}),
     "same": ((3, 1, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
 }
 

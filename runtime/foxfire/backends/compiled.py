@@ -19,6 +19,7 @@ from foxfire.limits import SMALL_TENSOR_ELEMENTS
 from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
 from foxfire.passes.decompose import decompose
+from foxfire.passes.streamlining import streamline
 from foxfire.report import Support
 
 
@@ -35,7 +36,7 @@ class CompiledBackend(ABC):
 
     def assess(self, function: Function) -> Assessment:
         new_emitter = functools.partial(self.new_emitter, may_read_weights=False)
-        lowering = choose_recipes(decompose(function), self.lowerings, new_emitter)
+        lowering = choose_recipes(streamline(decompose(function)), self.lowerings, new_emitter)
         tensors = [value.const_value for value in function.graph.initializers.values() if value.const_value is not None]
         if not lowering.reasons and all(tensor.size <= SMALL_TENSOR_ELEMENTS for tensor in tensors):
             # The steps would tell nothing more, and ONNXIFI clients ask about one node at a time.
@@ -58,7 +59,7 @@ class CompiledBackend(ABC):
         return choose_recipes(function, self.lowerings, new_emitter).run()
 
     def compile(self, function: Function) -> Executable:
-        rewritten = decompose(function)
+        rewritten = streamline(decompose(function))
         lowered = self.lower(rewritten)
         if rewritten is not function:
             keep_assumptions(function, lowered)

@@ -6,7 +6,7 @@ from enum import Enum
 class Fault(Enum):
     """A code, a message, and parts of the names of the operators that can cause it."""
 
-    INDEX = 1, "index {0} is out of range for a dimension of size {1}", ("Gather", "Sparse", "Embedding")
+    INDEX = 1, "index {0} is out of range for a dimension of size {1}", ("Gather", "Scatter", "Sparse", "Embedding")
     DIVISOR = 2, "integer division by zero", ("Div", "Mod")
     LENGTHS = 3, "a length or offset of {0} does not fit {1} indices", ("Sparse", "Embedding")
     SEQUENCE = 4, "sequence length {0} is out of range for {1} steps", ("RNN", "GRU", "LSTM")

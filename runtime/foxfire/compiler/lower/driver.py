@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import onnx_ir as ir
 
 from foxfire.analysis.shapes import analyze
+from foxfire.compiler.ir.constants import filled
 from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.steps import Check, Emulation, Label, LoweredGraph, Reading, needed_items
 from foxfire.compiler.ir.terms import Term
@@ -16,8 +17,26 @@ from foxfire.compiler.lower.destinations import Destinations
 from foxfire.compiler.lower.emitter import Emitter, main_order, with_innermost
 from foxfire.compiler.lower.emulation import label_of, refusal
 from foxfire.compiler.lower.fusion import Group, Reader, fuse
-from foxfire.compiler.lower.rules import block_lookups, elementwise, lookups, movement, quantization, reductions, resize  # noqa: F401
-from foxfire.compiler.lower.site import Anchor, DeclinedError, Fusible, LoweringSite, Recipe, Standalone, require
+from foxfire.compiler.lower.rules import (  # noqa: F401
+    block_lookups,
+    elementwise,
+    lookups,
+    movement,
+    quantization,
+    reductions,
+    resize,
+    sampling,
+)
+from foxfire.compiler.lower.site import (
+    Anchor,
+    Counted,
+    DeclinedError,
+    Fusible,
+    LoweringSite,
+    Recipe,
+    Standalone,
+    require,
+)
 from foxfire.compiler.lower.table import Lowerings
 from foxfire.compiler.lower.values import Values
 from foxfire.dtypes import numpy_type
@@ -129,7 +148,10 @@ class GraphLowering:
             return None
         if found is None:
             raise DeclinedError("its bodies are compiled" if subgraphs(node) else "there is no native kernel")
-        require(is_described, "shapes that follow from those of the model's inputs")
+        require(
+            is_described or (found.is_counted and self.model.is_trusted),
+            "shapes that follow from those of the model's inputs",
+        )
         require(all(g.holds(g.dim) for g in self.shapes.guards(node) if isinstance(g.dim, int)), "shapes that agree")
         for attempt in lowerings.shortcuts.get((node.domain, node.op_type), ()):
             with contextlib.suppress(DeclinedError):
@@ -148,14 +170,26 @@ class GraphLowering:
     def _emit(self, number: int, node: ir.Node, group: Group | None) -> None:
         if node in self.reasons:
             return self._emulate(number, node)
+        if isinstance(recipe := self.recipes.get(node), Counted):
+            return self._emit_counted(number, node, recipe)
         infos = [self.shapes[value] for value in node.outputs]
         results = [(i.shape, numpy_type(i.dtype).itemsize) for i in infos if i.shape is not None and i.dtype]
         self.lowered.items.append(Check(number, place(node), self.shapes.guards(node), results))
-        if isinstance(recipe := self.recipes.get(node), Standalone):
+        if isinstance(recipe, Standalone):
             self.values.views.update(zip(node.outputs, recipe.emit(), strict=False))
         elif group is not None and group.root is node and not group.is_weighing:
             self.emitter.label = label_of(group.nodes)
             self._emit_group(group)
+
+    def _emit_counted(self, number: int, node: ir.Node, recipe: Counted) -> None:
+        """Later steps need the count for their plan, so the stretch ends here, with a Slice that only makes a view."""
+        self.lowered.items.append(Check(number, place(node), self.shapes.guards(node), []))
+        room, count = recipe.emit()
+        taken = [self.values.export(each) for each in (room, filled(count.dtype, (1,), 0), count)]
+        given = [self.values.new_slot(node.outputs[0])]
+        cut = ir.Node("", "Slice", [ir.Value() for _ in taken], version=13)
+        readings = self._readings(node.outputs, given)
+        self.lowered.items.append(Emulation(number, self.emitter.label, cut, "", taken, given, readings, {}))
 
     def _emulate(self, number: int, node: ir.Node) -> None:
         taken = [self.values.slot(value) for value in node.inputs if value is not None]

@@ -101,6 +101,10 @@ class Emitter(ABC):
                 self._conversions[key] = self.compute(load(view).cast(key[1]), view.shape, order)
         return self._conversions[key]
 
+    def dense(self, view: View, order: Sequence[int]) -> View:
+        """The same numbers without gaps, with the axes in this order."""
+        return view if view.permute(order).is_dense else self.copy(view, order)
+
     def along(self, view: View, axis: int, dtype: str) -> View:
         """The same numbers as `dtype`, with those along `axis` side by side."""
         axis %= view.rank

@@ -60,7 +60,14 @@ class Standalone:
     emit: Callable[[], Sequence[View]]
 
 
-Recipe = Fusible | Anchor | Standalone
+@dataclass(frozen=True)
+class Counted:
+    """For a result whose first dimension depends on data: gives a dense view with room for it, and that dimension."""
+
+    emit: Callable[[], tuple[View, View]]
+
+
+Recipe = Fusible | Anchor | Standalone | Counted
 
 
 def require(condition: object, what: str) -> None:

@@ -19,6 +19,7 @@ class Lowering(NamedTuple):
 
     apply: Callable[[Any], Recipe]
     conditions: str
+    is_counted: bool
 
 
 class Lowerings:
@@ -30,11 +31,15 @@ class Lowerings:
         self.shortcuts: dict[Key, list[Callable[[Any], Recipe]]] = {}
         self.chained_products: ChainLowering | None = None
 
-    def lowers(self, op_types: str, conditions: str = "", domain: str = "") -> Callable[[F], F]:
-        """Register the lowering of operators, named with spaces between them."""
+    def lowers(
+        self, op_types: str, conditions: str = "", domain: str = "", is_counted: bool = False
+    ) -> Callable[[F], F]:
+        """Register the lowering of operators, named with spaces between them. One that `is_counted` gives a Counted."""
 
         def register(function: F) -> F:
-            self.by_operator.update({(domain, op_type): Lowering(function, conditions) for op_type in op_types.split()})
+            self.by_operator.update(
+                {(domain, op_type): Lowering(function, conditions, is_counted) for op_type in op_types.split()}
+            )
             return function
 
         return register

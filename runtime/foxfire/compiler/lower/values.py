@@ -83,10 +83,15 @@ class Values:
         if value.const_value is not None:
             self._lowered.constants[self.new_slot(value)] = value.const_value
             return self._slots[value]
-        view = self.view(value)
+        self._slots[value] = self.export(self.view(value))
+        return self._slots[value]
+
+    def export(self, view: View) -> int:
+        """A new slot, which holds the view's elements as an ordinary dense tensor."""
         is_whole = view.is_dense and view.offset == 0 and view.buffer.size == product(view.shape) * view.itemsize
         if not is_whole or isinstance(view.buffer, Constant | Derived):
             with self._emitter.shared():
                 view = self._emitter.compute(load(view), view.shape, range(view.rank))
-        self._lowered.items.append(Export(view.buffer, view.dtype, view.shape, self.new_slot(value)))
-        return self._slots[value]
+        slot = self.unnamed_slot()
+        self._lowered.items.append(Export(view.buffer, view.dtype, view.shape, slot))
+        return slot

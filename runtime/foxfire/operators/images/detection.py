@@ -75,6 +75,8 @@ def non_max_suppression(
 
 
 def _non_max_suppression_shape(site: ShapeSite) -> None:
+    if all(len(site.info(index).shape or ()) == 3 for index in range(2)):
+        site.expect(0, site.shape(1)[0], site.shape(1)[2], 4)
     site.output([None, 3])
 
 

@@ -23,23 +23,16 @@ from foxfire.operators.traits import Role, Trait
 # Along one axis, the pixels that each position is made of, and their weights.
 Taps: TypeAlias = list[tuple[Array, Array]]
 
-_FAR = 2.0**40  # Outside any image, and safe to convert to an integer.
+FAR = 2.0**40  # Outside any image, and safe to convert to an integer.
 _CUBIC = -0.75
 _SAMPLES_AT_ONCE = 1 << 21
 
 
 def _taps(position: Array, size: int, mode: str = "linear", padding: str = "zeros", align_corners: int = 0) -> Taps:
-    position = np.fmin(np.fmax(position, -_FAR), _FAR)
+    position = np.fmin(np.fmax(position, -FAR), FAR)
     first = np.rint(position) if mode == "nearest" else np.floor(position)
-    t = position - first
-    if mode == "nearest":
-        weights = {0: np.ones_like(t)}
-    elif mode == "linear":
-        weights = {0: 1 - t, 1: t}
-    else:
-        weights = {-1: _CUBIC * t * (1 - t) ** 2, 0: _near(t), 1: _near(1 - t), 2: _CUBIC * (1 - t) * t**2}
     taps = []
-    for offset, weight in weights.items():
+    for offset, weight in tap_weights(position - first, mode).items():
         index = first.astype(np.int64) + offset
         if padding == "reflection":
             period = max(2 * (size - 1), 1) if align_corners else 2 * size
@@ -50,7 +43,16 @@ def _taps(position: Array, size: int, mode: str = "linear", padding: str = "zero
     return taps
 
 
-def _near(t: Array) -> Array:
+def tap_weights(t: Any, mode: str) -> dict[int, Any]:
+    """By offset from the pixel that a position lies `t` beyond. `t` is an array, or a formula of the compiler's."""
+    if mode == "nearest":
+        return {0: t * 0 + 1}
+    if mode == "linear":
+        return {0: 1 - t, 1: t}
+    return {-1: _CUBIC * t * ((1 - t) * (1 - t)), 0: _near(t), 1: _near(1 - t), 2: _CUBIC * (1 - t) * (t * t)}
+
+
+def _near(t: Any) -> Any:
     """The cubic convolution weight of a pixel at a distance of at most 1."""
     return ((_CUBIC + 2) * t - (_CUBIC + 3)) * t * t + 1
 

@@ -46,7 +46,10 @@ def operand_shapes(node: ir.Node, shapes: Shapes) -> tuple[Shape, ...]:
 
 
 def slice_steps(node: ir.Node, shapes: Shapes) -> tuple[tuple[Dim, int], ...]:
-    """Slice's (start, step) for every axis of its input. A start is in range unless the output is empty."""
+    """Slice's (start, step) for every axis of its input. A start is in range unless the output is empty.
+
+    Range gives its one pair.
+    """
     return shapes.parameters[node]["steps"]
 
 

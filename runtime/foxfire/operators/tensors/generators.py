@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.symbolic import ceil_div, maximum
+from foxfire.graph.symbolic import Dim, ceil_div, maximum
 from foxfire.limits import check_tensor_size
 from foxfire.operators.kit.arrays import along, full, ints, invalid_value, mismatch, normalize_axis, scalar, widen
 from foxfire.operators.kit.axes import axes_around_new
@@ -17,6 +17,9 @@ from foxfire.operators.record import operator
 from foxfire.operators.traits import Role, Trait
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+# Every integer up to this is a float32.
+_EXACT = 1 << 24
 
 
 def constant(**attributes: object) -> Array:
@@ -82,11 +85,27 @@ def range_of(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -
     return (np.arange(count, dtype=np.int64 if integer else np.float64) * step + first).astype(start.dtype, copy=False)
 
 
+def _whole_number(site: ShapeSite, index: int) -> Dim | None:
+    """An input as an integer, also if it is a float32 that is a whole constant or is cast from a size."""
+    value = site.node.inputs[index]
+    if value is None or site.info(index).dtype != ir.DataType.FLOAT:
+        return site.scalar(index)
+    if (given := site.constant(index)) is not None:
+        return int(given.item()) if given.size == 1 and abs(given) <= _EXACT and given.item().is_integer() else None
+    cast = value.producer()
+    source = cast.inputs[0] if cast and (cast.domain, cast.op_type) == ("", "Cast") else None
+    contents = site.shapes[source].contents if source else None
+    if contents is None or len(contents) != 1:
+        return None
+    site.assume_nonnegative(_EXACT - maximum(contents[0], -contents[0]), "a bound is not exact in float32")
+    return contents[0]
+
+
 def _range_shape(site: ShapeSite) -> None:
-    start, limit, delta = (site.scalar(index) for index in range(3))
+    start, limit, delta = (_whole_number(site, index) for index in range(3))
     if start is None or limit is None or not isinstance(delta, int) or delta == 0:
         return site.output([None])
-    length = maximum(0, ceil_div(limit - start, delta))
+    length, site.parameters["steps"] = maximum(0, ceil_div(limit - start, delta)), ((start, delta),)
     site.output([length], (start + delta * index for index in range(length)) if isinstance(length, int) else None)
 
 

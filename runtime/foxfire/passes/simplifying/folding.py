@@ -1,7 +1,8 @@
 """Computes at load what no input can change.
 
 A small result is computed at once. One made from large weights is only described, and is computed when a backend
-reads it, so a check makes the same decisions as a load without having the weights.
+reads it, so a check makes the same decisions as a load without having the weights. A small result of weights, such
+as their mean, is described too but stays a node, until the large results that read it have been folded.
 """
 
 import math
@@ -14,23 +15,27 @@ import onnx_ir as ir
 from foxfire.analysis.shapes import analyze
 from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError
+from foxfire.forking import importing
 from foxfire.graph.extract import extract
 from foxfire.graph.function import Function, all_graphs, constant, reads, subgraphs
 from foxfire.graph.tensors import DeferredTensor, holds_memory, is_large
 from foxfire.operators.calling import bind
 from foxfire.operators.kit.facts import Shapes
-from foxfire.operators.record import is_matrix_product, never_fails, operator_of
+from foxfire.operators.record import is_matrix_product, is_random, never_fails, operator_of
 from foxfire.operators.traits import Trait
-from foxfire.passes.driver import Replacement, Rewriter, Rule, has_one_reader, is_used, rule
+from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used, rule
 
 # Kinds of operator whose work is in proportion to their inputs and outputs.
 _CHEAP = (
     *(Trait.ELEMENTWISE, Trait.MOVEMENT, Trait.REDUCTION, Trait.CUMULATIVE),
-    *(Trait.SCATTER, Trait.GENERATOR, Trait.MEASUREMENT, Trait.INFALLIBLE),
+    *(Trait.NORMALIZATION, Trait.SCATTER, Trait.GENERATOR, Trait.MEASUREMENT, Trait.INFALLIBLE),
 )
 # Folding may add this much to a model, and as much again as its weights: a shared weight may be needed in two forms.
 _SPARE_BYTES = 64 << 20
-_MAX_STEPS = 32
+_MAX_STEPS = 48
+# Of floats whose shapes fit, these have an answer for any values.
+_ARITHMETIC = (Trait.ELEMENTWISE, Trait.REDUCTION, Trait.NORMALIZATION)
+_MAX_MULTIPLY_ADDS = 1 << 32
 
 
 class DerivedTensor(DeferredTensor):
@@ -54,11 +59,20 @@ class Allowance:
     def __init__(self, function: Function) -> None:
         values = (value for graph in all_graphs(function.graph) for value in graph.initializers.values())
         self._left = _SPARE_BYTES + sum(map(_bytes, values))
+        # The small results of weights.
+        self.described: dict[ir.Value, DerivedTensor] = {}
+
+    def tensor(self, value: ir.Value | None) -> ir.TensorProtocol | None:
+        return None if value is None else self.described.get(value, value.const_value)
+
+    def _is_needed_once(self, value: ir.Value) -> bool:
+        readers = [node for node in value.consumers() if node.outputs[0] not in self.described]
+        return len(readers) == 1 and not value.is_graph_output()
 
     def allows(self, sources: Sequence[ir.Value | None], new_bytes: int) -> bool:
         """Whether there is room for `new_bytes` made from the constants `sources`. If so, it is taken."""
-        freed = sum(_bytes(value) for value in sources if value is not None and has_one_reader(value))
-        tensors = [each.const_value if each else None for each in sources]
+        freed = sum(_bytes(value) for value in set(sources) if value is not None and self._is_needed_once(value))
+        tensors = [self.tensor(each) for each in sources]
         if new_bytes - freed > self._left or steps_from(tensors) > _MAX_STEPS:
             return False
         self._left -= new_bytes - freed
@@ -75,20 +89,22 @@ def fold_constants(allowance: Allowance) -> Rule:
     def fold(node: ir.Node, rewriter: Rewriter) -> Replacement:
         """An operator of constants -> its result, unless that is large and larger than they are."""
         given = [value for value in node.inputs if value is not None]
-        if any(value.const_value is None or value.dtype == ir.DataType.STRING for value in given):
+        if any(allowance.tensor(value) is None or value.dtype == ir.DataType.STRING for value in given):
             return None
         results = _static_results(node, rewriter.function) if _is_cheap(node) else None
         if results is None:
             return None
-        tensors = [value.const_value if value else None for value in node.inputs]
-        new_bytes = sum(math.prod(shape) * numpy_type(code).itemsize for code, shape in results)
-        large = [is_large(shape) for _, shape in results]
-        of_weights = any(is_large(each.shape.numpy()) for each in tensors if each is not None)
+        tensors = [allowance.tensor(value) for value in node.inputs]
+        used = [result for value, result in zip(node.outputs, results, strict=True) if is_used(value)] or results
+        new_bytes = sum(math.prod(shape) * numpy_type(code).itemsize for code, shape in used)
+        large = [is_large(shape) for _, shape in used]
+        of_weights = any(each in allowance.described or is_large(each.const_value.shape.numpy()) for each in given)  # type: ignore[union-attr]
+        may_be_deferred = _surely_answers(node, results) and new_bytes <= sum(map(_bytes, set(given)))
         # Whatever is small may be read by a check, so it must not depend on a weight.
-        may_be_deferred = never_fails(node) and all(large) and new_bytes <= sum(map(_bytes, set(given)))
-        if (of_weights or any(large)) and not may_be_deferred:
+        stays = of_weights and not any(large) and _surely_answers(node, results) and steps_from(tensors) <= _MAX_STEPS
+        if not stays and (of_weights or any(large)) and not (may_be_deferred and all(large)):
             return None
-        if not allowance.allows(node.inputs, new_bytes):
+        if not stays and not allowance.allows(node.inputs, new_bytes):
             return None
         try:
             call = bind(node, rewriter.opset(node))
@@ -96,16 +112,34 @@ def fold_constants(allowance: Allowance) -> Rule:
                 return call(*(each and each.numpy() for each in tensors))  # type: ignore[return-value]
         except FoxfireError:
             return None  # The node may never run, and if it does the error is its own.
-        return [
-            constant(DerivedTensor(lambda *arrays, index=index: call(*arrays)[index], tensors, *result))
+        call = importing()(call) if is_matrix_product(node) else call  # A fork must wait for BLAS too.
+        derived = [
+            DerivedTensor(lambda *arrays, index=index: call(*arrays)[index], tensors, *result)
             for index, result in enumerate(results)
         ]
+        if not stays:
+            return [constant(each) if is_large(each.shape.numpy()) else None for each in derived]
+        for value, tensor in zip(node.outputs, derived, strict=True):
+            allowance.described[value], value.dtype, value.shape = tensor, tensor.dtype, ir.Shape(tensor.shape)
+        return None
 
     return fold
 
 
+def _surely_answers(node: ir.Node, results: Sequence[tuple[int, tuple[int, ...]]]) -> bool:
+    """Whether it may be computed of weights that have not been read yet, in a time that suits a load."""
+    if never_fails(node):
+        return True
+    if is_random(node) or not all(ir.DataType(code).is_floating_point() for code, _ in results):
+        return False
+    if not is_matrix_product(node):
+        return operator_of(node).has(*_ARITHMETIC)
+    sizes = (each.const_value.size for each in node.inputs[:2] if each and each.const_value)
+    return math.prod(sizes) * math.prod(results[0][1]) <= _MAX_MULTIPLY_ADDS**2
+
+
 def _is_cheap(node: ir.Node) -> bool:
-    """Of small constants, so is a matrix product. DequantizeLinear is left out, for backends to fuse."""
+    """Of bounded sizes, so is a matrix product. DequantizeLinear is left out, for backends to fuse."""
     return not node.domain and (operator_of(node).has(*_CHEAP) or is_matrix_product(node))
 
 
@@ -113,7 +147,8 @@ def _static_results(node: ir.Node, function: Function) -> list[tuple[int, tuple[
     """The element type and shape of each output of a node that reads only constants, if they are certain."""
     if not operator_of(node).kernel(function.opset(node)):
         return None
-    alone = extract(function, [node], [], node.outputs)
+    described = dict.fromkeys(value for value in node.inputs if value is not None and value.const_value is None)
+    alone = extract(function, [node], list(described), node.outputs)
     shapes, copy = analyze(alone), alone.graph[0]
     if not shapes.has_rule(copy) or not all(isinstance(g.dim, int) and g.holds(g.dim) for g in shapes.guards(copy)):
         return None

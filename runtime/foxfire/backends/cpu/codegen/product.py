@@ -86,8 +86,7 @@ def product(
     with k.loop(first_column, end, COLUMN_BLOCK) as column:
         count = k.min(COLUMN_BLOCK, end - column)
         factor.multiply(k, scratch, (table, row_count, rows.taps), batch, (column, count), (sums, stride))
-        with k.loop(0, row_count) as row:
-            finish.emit(k, matrix * tiling.rows + first_row + row, column, count, sums + row * stride)
+        finish.emit_rows(k, matrix * tiling.rows + first_row, row_count, column, count, sums, stride)
 
 
 class Block(NamedTuple):

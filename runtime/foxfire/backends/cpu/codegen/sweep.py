@@ -2,14 +2,17 @@
 
 It serves alone and as the epilogue of products, convolutions and pools. A formula may reduce along the row, which
 makes Softmax and the normalisations, and may load at computed indices, which makes the gathers. Whatever does not
-vary along the row is computed once for the row. The last few columns take the same operations as scalars, so no
-access leaves its buffer and a result does not depend on its column.
+vary along the row is computed once for the row. Short rows are swept down instead, a strip of columns at a time, and
+then whatever does not vary down the strip is computed once. Every column takes the same operations, so a result does
+not depend on its place.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from foxfire.backends.cpu.codegen.byte_tables import ByteTable
 from foxfire.backends.cpu.codegen.operations import OPERATIONS, TYPES
+from foxfire.backends.cpu.codegen.strips import Strip, in_widths, strips
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
 from foxfire.compiler.ir.faults import Fault
 from foxfire.compiler.ir.formulas import REDUCTIONS, Formula, Instruction, identity_of
@@ -17,6 +20,8 @@ from foxfire.compiler.ir.formulas import REDUCTIONS, Formula, Instruction, ident
 # Long sums are added in blocks of this many elements, which keeps their rounding error small.
 _SUM_BLOCK = 1024
 KEPT_ELEMENT_BYTES = 8
+# Rows that are swept down together, and stay in the first cache from one strip to the next.
+_BAND = 32
 
 
 class Operand(NamedTuple):
@@ -44,22 +49,42 @@ class Sweep(NamedTuple):
         if self.out is not None or self.formula.instructions[-1].op != "source":
             _Row(k, self, row, first, count, source, spare).emit()
 
+    def emit_rows(
+        self, k: Builder, first_row: Val, rows: Index, first: Index, count: Index, source: Val | None, stride: Index
+    ) -> None:
+        """As `emit`, for some short rows, which are `stride` bytes apart in `source`."""
+        if not self.is_plain or not self.dims or self.out is None:
+            with k.loop(0, rows) as row:
+                self.emit(k, first_row + row, first, count, None if source is None else source + row * stride)
+            return
+        for done, height in self.bands(k, first_row, rows):
+            band_source = None if source is None else source + done * stride
+            _Row(k, self, first_row + done, first, count, band_source, None).emit_band(height, stride)
+
+    def bands(self, k: Builder, first_row: Val, rows: Index) -> Iterator[tuple[Val, Val]]:
+        """Use in a `for`: the number of rows before a band, and in it. An operand's rows in one are evenly spaced."""
+        done = k.variable(0)
+        with k.repeat(lambda: done.get() < rows):
+            start = done.get()
+            height = k.min(rows - start, _BAND)
+            if len(self.dims) > 1:
+                height = k.min(height, self.dims[-1] - (first_row + start) % self.dims[-1])
+            yield start, height
+            done.set(start + height)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only reads and writes whole strips, and could not fail on what a mask leaves out."""
+        for op, dtype, inputs, detail in self.formula.instructions:
+            if op in REDUCTIONS or (op == "div" and not dtype.startswith("float")):
+                return False
+            if op == "load" and (inputs or not isinstance(self.operands[detail].step, int)):
+                return False
+        return self.out is None or (isinstance(self.out.step, int) and self.out.step != 0)
+
 
 def _is_fixed(step: Index, number: int) -> bool:
     return isinstance(step, int) and step == number
-
-
-def _in_widths(k: Builder, start: Index, stop: Index, widths: list[int]) -> Iterator[tuple[Val, int]]:
-    for lanes in widths:
-        end = stop if lanes == widths[-1] else k.value(stop) - (k.value(stop) - start) % lanes
-        with k.loop(start, end, lanes) as column:
-            yield column, lanes
-        start = end
-
-
-def columns(k: Builder, start: Index, stop: Index, even: bool) -> Iterator[tuple[Val, int]]:
-    """Use in a `for`: the column and number of lanes, in a loop of vectors and then in one of scalars."""
-    return _in_widths(k, start, stop, [k.lanes] if even else [k.lanes, 1])
 
 
 class _Row:
@@ -77,26 +102,76 @@ class _Row:
         self.out = None if sweep.out is None else row_start(sweep.out)
         self.uniform: dict[int, Val] = {}
         self.kept: dict[int, Val] = {}
+        self.tables = {each.detail: ByteTable(k, self.starts[each.detail]) for each in self.code if each.op == "table"}
+        self.one = Strip(k.constant(0), 1)
+
+    def _strips(self) -> Iterator[Strip]:
+        k, even = self.k, self.sweep.even
+        if self.sweep.is_plain:
+            return strips(k, self.count, even)
+        return in_widths(k, 0, self.count, [k.lanes] if even else [k.lanes, 1])
 
     def emit(self) -> None:
         for index, instruction in enumerate(self.code):
             if instruction.op in REDUCTIONS:
                 self.uniform[index] = self._reduce(instruction)
             elif self._is_uniform(instruction):
-                self.uniform[index] = self._evaluate(index, self.k.constant(0), 1)
+                self.uniform[index] = self._evaluate(index, self.one)
         result, kind = len(self.code) - 1, TYPES[self.code[-1].dtype]
         start, step = (self.source, kind.size) if self.sweep.out is None else (self.out, self.sweep.out.step)
         assert start is not None
         if _is_fixed(step, 0):
-            self.k.store(start, self._evaluate(result, self.k.constant(0), 1).to(kind.stored))
+            self.k.store(start, self._evaluate(result, self.one).to(kind.stored))
             return
-        for column, lanes in columns(self.k, 0, self.count, self.sweep.even):
-            value = self._evaluate(result, column, lanes).splat(lanes).to(kind.stored)
-            if lanes == 1 or _is_fixed(step, kind.size):
-                self.k.store(start + column * step, value)
+        for strip in self._strips():
+            value = self._evaluate(result, strip).splat(strip.lanes).to(kind.stored)
+            if _is_fixed(step, kind.size):
+                strip.store(start, value)
             else:
-                for lane in range(lanes):
-                    self.k.store(start + (column + lane) * step, value.shuffle([lane]))
+                for lane in range(strip.lanes):
+                    each = value if strip.lanes == 1 else value.shuffle([lane])
+                    self.k.store(start + (strip.column + lane) * step, each)
+
+    def emit_band(self, height: Val, source_stride: Index) -> None:
+        assert self.out is not None and self.sweep.out is not None
+        steady = self._steady()
+        for strip in self._strips():
+            for row, value in self._down(strip, steady, height, source_stride):
+                strip.store(self.out + row * self.sweep.out.strides[-1], value.to(TYPES[self.code[-1].dtype].stored))
+
+    def fold_band(self, height: Val, op: str, totals: Val) -> None:
+        """Combine each column's results with its number in `totals`."""
+        steady, kind = self._steady(), TYPES[self.code[-1].dtype]
+        for strip in self._strips():
+            total = self.k.variable(kind.from_memory(strip.load(totals, kind.stored)))
+            for _, value in self._down(strip, steady, height, 0):
+                total.set(OPERATIONS[op](value.splat(strip.lanes), total.get()))
+            strip.store(totals, total.get().to(kind.stored))
+
+    def _steady(self) -> list[int]:
+        """The instructions that do not vary down a band. Those that do not vary along it either are computed."""
+        steady: list[int] = []
+        for index, instruction in enumerate(self.code):
+            has_operand = instruction.op in ("load", "position")
+            strides = self.sweep.operands[instruction.detail].strides if has_operand else ()
+            moves = instruction.op == "source" or (strides and not _is_fixed(strides[-1], 0))
+            if not moves and all(each in steady for each in instruction.inputs):
+                steady.append(index)
+                if self._is_uniform(instruction):
+                    self.uniform[index] = self._evaluate(index, self.one)
+        return steady
+
+    def _down(self, strip: Strip, steady: list[int], height: Val, source_stride: Index) -> Iterator[tuple[Val, Val]]:
+        """Use in a `for`: each row of a band, and its result in one strip."""
+        known, starts, source = dict(self.uniform), self.starts, self.source
+        for index in steady:
+            self._evaluate(index, strip, known)
+        with self.k.loop(0, height) as row:
+            pairs = zip(starts, self.sweep.operands, strict=True)
+            self.starts = [start + row * each.strides[-1] if each.strides else start for start, each in pairs]
+            self.source = None if source is None else source + row * source_stride
+            yield row, self._evaluate(len(self.code) - 1, strip, known)
+        self.starts, self.source = starts, source
 
     def _is_uniform(self, instruction: Instruction) -> bool:
         if instruction.op in ("load", "position") and not _is_fixed(self.sweep.operands[instruction.detail].step, 0):
@@ -118,50 +193,52 @@ class _Row:
             # With nothing to compute, one accumulator would wait on itself.
             widths = [4 * k.lanes] * (not self.code[index].inputs) + [k.lanes] + [1] * (not self.sweep.even)
             parts = {lanes: k.variable(identity.splat(lanes)) for lanes in widths}
-            for column, lanes in _in_widths(k, block, k.min(block + _SUM_BLOCK, self.count), widths):
-                value = self._evaluate(index, column, lanes).splat(lanes)
-                parts[lanes].set(combine(parts[lanes].get(), value))
+            for strip in in_widths(k, block, k.min(block + _SUM_BLOCK, self.count), widths):
+                value = self._evaluate(index, strip).splat(strip.lanes)
+                parts[strip.lanes].set(combine(parts[strip.lanes].get(), value))
                 if keep is not None:
-                    k.store(keep + column * kind.size, value.to(kind.stored))
+                    strip.store(keep, value.to(kind.stored))
             for part in parts.values():
                 total.set(combine(total.get(), part.get().fold(combine).to(wide)))
         if keep is not None:
             self.kept[index] = keep
         return kind.narrowed(total.get().to(kind.held))
 
-    def _evaluate(self, index: int, column: Val, lanes: int) -> Val:
+    def _evaluate(self, index: int, strip: Strip, known: dict[int, Val] | None = None) -> Val:
         """An instruction, after those that it needs. A formula can be deeper than Python's stack."""
-        known, pending = dict(self.uniform), [index]
+        known, pending = dict(self.uniform) if known is None else known, [index]
         while index not in known:
             current = pending[-1]
             inputs = () if current in self.kept else self.code[current].inputs
             missing = next((each for each in inputs if each not in known), None)
             if missing is None:
-                known[pending.pop()] = self._compute(current, column, lanes, known)
+                known[pending.pop()] = self._compute(current, strip, known)
             else:
                 pending.append(missing)
         return known[index]
 
-    def _compute(self, index: int, column: Val, lanes: int, known: dict[int, Val]) -> Val:
+    def _compute(self, index: int, strip: Strip, known: dict[int, Val]) -> Val:
         op, dtype, inputs, detail = self.code[index]
         kind = TYPES[dtype]
         row = self.source if op == "source" else self.kept.get(index)
         if row is not None:
-            return kind.from_memory(self.k.load(row + column * kind.size, kind.stored, lanes))
+            return kind.from_memory(strip.load(row, kind.stored))
         if op == "constant":
             return self.k.constant(detail, kind.held)
         if op == "position":
-            return self.starts[detail] + self._ramp(column, lanes) * self.sweep.operands[detail].step
+            return self.starts[detail] + self._ramp(strip) * self.sweep.operands[detail].step
         values = [known[each] for each in inputs]
         if op == "load":
-            return kind.from_memory(self._load(detail, dtype, values, column, lanes))
+            return kind.from_memory(self._load(detail, dtype, values, strip))
+        if op == "table":
+            return kind.from_memory(self.tables[detail].at(values[0]))
         return kind.narrowed(kind.cast(values[0]) if op == "cast" else OPERATIONS[op](*values))
 
-    def _ramp(self, column: Val, lanes: int) -> Val:
-        return column + self.k.constant(list(range(lanes)))
+    def _ramp(self, strip: Strip) -> Val:
+        return strip.column + self.k.constant(list(range(strip.lanes)))
 
-    def _load(self, number: int, dtype: str, indices: list[Val], column: Val, lanes: int) -> Val:
-        k, operand, kind = self.k, self.sweep.operands[number], TYPES[dtype]
+    def _load(self, number: int, dtype: str, indices: list[Val], strip: Strip) -> Val:
+        k, operand, kind, lanes = self.k, self.sweep.operands[number], TYPES[dtype], strip.lanes
         address = self.starts[number]
         for index, (stride, size) in zip(indices, operand.lookups, strict=True):
             given = index.to("i64")
@@ -169,10 +246,12 @@ class _Row:
             k.fail_if(~wrapped.within(size), Fault.INDEX, given, size)
             address += wrapped * stride
         if address.lanes > 1:
-            return k.load(address + self._ramp(column, lanes) * operand.step, kind.stored)
-        address += column * operand.step
-        if lanes == 1 or _is_fixed(operand.step, kind.size):
-            return k.load(address, kind.stored, lanes)
+            return k.load(address + self._ramp(strip) * operand.step, kind.stored)
+        if _is_fixed(operand.step, kind.size):
+            return strip.load(address, kind.stored)
+        address += strip.column * operand.step
+        if lanes == 1 or _is_fixed(operand.step, 0):
+            return k.load(address, kind.stored)
         # A step known only at run time is most often a dimension that might have been broadcast, and is not.
         value = k.variable(k.constant(0, "i8", lanes * kind.size).bits_as(kind.stored))
         dense = k.value(operand.step).eq(kind.size)
@@ -212,14 +291,20 @@ def elementwise(k: Builder, chunk: Val, scratch: Val, *, sweep: Sweep, tiling: T
         sweep.emit(k, row, first, count, spare=scratch)
 
 
+def elementwise_in_bands(k: Builder, chunk: Val, scratch: Val, *, sweep: Sweep, tiling: Tiling) -> None:
+    _, first_row, rows, first, count = tiling.locate(k, chunk)
+    sweep.emit_rows(k, first_row, rows, first, count, None, 0)
+
+
 def reduce_down(
-    k: Builder, chunk: Val, scratch: Val, *, start: Sweep, fold: Sweep, finish: Sweep, tiling: Tiling, depth: Val
-) -> None:
-    """Reduce across rows: each row of the result accumulates `depth` rows of the input in scratch."""
+    k: Builder, chunk: Val, scratch: Val, *,
+    start: Sweep, fold: Sweep, op: str, finish: Sweep, tiling: Tiling, depth: Val,
+) -> None:  # fmt: skip
+    """Reduce across rows: each row of the result combines `depth` rows of `fold` in scratch."""
     _, first_row, rows, first, count = tiling.locate(k, chunk)
     with k.loop(first_row, first_row + rows) as row:
         start.emit(k, row, first, count, scratch)
-        with k.loop(row * depth, (row + 1) * depth) as part:
+        for done, height in fold.bands(k, row * depth, depth):
             k.leave_if_cancelled()
-            fold.emit(k, part, first, count, scratch)
+            _Row(k, fold, row * depth + done, first, count, None, None).fold_band(height, op, scratch)
         finish.emit(k, row, first, count, scratch)

@@ -194,8 +194,8 @@ def winograd(
                 taps = _fill_direct_table(k, direct_table, table + row * 8, count * 8, outputs, sizes)
                 rows = (direct_table, k.constant(math.prod(outputs)), taps)
                 direct.multiply(k, scratch, rows, (), (column, columns), (pixels, width * WORD))
-            for flat, place in _pixels_of(k, image, corner, outputs, image_dims):
-                finish.emit(k, flat, column, columns, pixels + place * (width * WORD))
+            for flat, place, run in _lines_of(k, image, corner, outputs, image_dims):
+                finish.emit_rows(k, flat, run, column, columns, pixels + place * (width * WORD), width * WORD)
 
 
 def _inside(k: Builder, corner: Sequence[Val], outputs: Sequence[int], dims: Sequence[Val]) -> Val:
@@ -221,14 +221,15 @@ def _fill_direct_table(
     return taps
 
 
-def _pixels_of(
+def _lines_of(
     k: Builder, flat: Val, corner: Sequence[Val], outputs: Sequence[int], dims: Sequence[Val], place: Val | int = 0
-) -> Iterator[tuple[Val, Val]]:
-    """Use in a `for`: each pixel of a tile that is inside the image, numbered in the batch and in the tile."""
-    if not dims:
-        yield flat, k.value(place)
-        return
+) -> Iterator[tuple[Val, Val, Val]]:
+    """Use in a `for`: each line of a tile's pixels inside the image. Gives its first pixel, numbered in the batch and
+    in the tile, and its length."""
     start = corner[0] * outputs[0]
-    with k.loop(0, k.min(outputs[0], dims[0] - start)) as step:
-        inner = flat * dims[0] + start + step
-        yield from _pixels_of(k, inner, corner[1:], outputs[1:], dims[1:], step + place * outputs[0])
+    first, count = flat * dims[0] + start, k.min(outputs[0], dims[0] - start)
+    if len(dims) == 1:
+        yield first, k.value(place) * outputs[0], count
+        return
+    with k.loop(0, count) as step:
+        yield from _lines_of(k, first + step, corner[1:], outputs[1:], dims[1:], step + place * outputs[0])

@@ -4,22 +4,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from foxfire.backends.cpu.codegen.sweep import KEPT_ELEMENT_BYTES, Operand, Sweep, Tiling, elementwise, reduce_down
+from foxfire.backends.cpu.codegen.sweep import (
+    KEPT_ELEMENT_BYTES,
+    Operand,
+    Sweep,
+    Tiling,
+    elementwise,
+    elementwise_in_bands,
+    reduce_down,
+)
+from foxfire.backends.cpu.lowering.byte_tables import with_byte_tables
 from foxfire.backends.cpu.machine.calls import ChunkedCall, Fixed, KernelCall
 from foxfire.backends.cpu.machine.memory import ALIGNMENT
 from foxfire.backends.cpu.machine.target import Target
 from foxfire.compiler.ir.buffers import Address, typical
 from foxfire.compiler.ir.formulas import REDUCTIONS, identity_of
-from foxfire.compiler.ir.terms import Term, apply, constant, formula_of, load, source
+from foxfire.compiler.ir.terms import Term, constant, formula_of, load, source
 from foxfire.compiler.ir.views import Shape, View, collapse
 from foxfire.compiler.lower.emitter import Emitter, main_order, with_innermost
 from foxfire.graph.symbolic import Dim, ceil_div, if_zero, maximum, product
 
 # A few microseconds of work: well above the cost of claiming a chunk.
-_CHUNK_ELEMENTS = 8192
+CHUNK_ELEMENTS = 8192
 # Columns taken at a time when each lies in another cache line.
 _STRIDED_COLUMNS = 64
 _SHORT_ROW = 8
+# Up to this width, starting a row costs too much beside its work.
+_BANDED_ROW = 128
 
 
 class Scratch:
@@ -48,7 +59,7 @@ def make_sweep(term: Term, shape: Sequence[Dim], out: View | None, lanes: int) -
         step = view.strides[-1]
         built.append(
             Operand(
-                view.address if op == "load" else view.offset,
+                view.offset if op == "position" else view.address,
                 tuple(Fixed(0) if stride == 0 else stride for stride in outer),
                 Fixed(step) if step in (0, view.itemsize) else step,
                 view.lookups,
@@ -91,6 +102,9 @@ class CpuEmitter(Emitter):
         buffers = [each.buffer for each in call.arguments if isinstance(each, Address)]
         self.add_step(ChunkedCall(call, if_zero(product(out.shape), 0, chunks), scratch), buffers, out)
 
+    def sweep(self, term: Term, shape: Shape, out: View) -> Sweep:
+        return make_sweep(with_byte_tables(term, self, self.target), shape, out, self.target.lanes)
+
     def store(self, term: Term, out: View) -> View:
         term, (flat,) = _merged(term, [out], out.shape, [out.order()])
         long_axes = [axis for axis, dim in enumerate(flat.shape) if typical(dim) >= _SHORT_ROW]
@@ -98,7 +112,7 @@ class CpuEmitter(Emitter):
             order = with_innermost(range(flat.rank), long_axes[-1])
             term, flat = term.rearrange(lambda view: view.permute(order)), flat.permute(order)
         is_strided = any(abs(typical(view.strides[-1])) > 64 for view in (*term.views(), flat))
-        self._sweep(term, flat.shape, flat, _STRIDED_COLUMNS if is_strided else _CHUNK_ELEMENTS)
+        self._sweep(term, flat.shape, flat, _STRIDED_COLUMNS if is_strided else CHUNK_ELEMENTS)
         return out
 
     def store_rows(self, term: Term, shape: Shape, out: View) -> View:
@@ -108,12 +122,13 @@ class CpuEmitter(Emitter):
         return out
 
     def _sweep(self, term: Term, shape: Shape, out: View, block_width: Dim) -> None:
-        sweep = make_sweep(term, shape, out, self.target.lanes)
+        sweep = self.sweep(term, shape, out)
         width = shape[-1]
-        block_rows = 1 + _CHUNK_ELEMENTS // (1 + (block_width if typical(width) > typical(block_width) else width))
+        block_rows = 1 + CHUNK_ELEMENTS // (1 + (block_width if typical(width) > typical(block_width) else width))
         tiling = Tiling(product(shape[:-1]), width, block_rows, block_width)
         scratch = width * (len(sweep.formula.kept_rows()) * KEPT_ELEMENT_BYTES)
-        self.step(elementwise, out, chunk_count(tiling), scratch, sweep=sweep, tiling=tiling)
+        kernel = elementwise_in_bands if typical(width) <= _BANDED_ROW and not term.reduces else elementwise
+        self.step(kernel, out, chunk_count(tiling), scratch, sweep=sweep, tiling=tiling)
 
     def reduce(self, op: str, term: Term, shape: Shape, axes: Sequence[int]) -> View:
         order = main_order(term, shape)
@@ -139,15 +154,16 @@ class CpuEmitter(Emitter):
         each = term.rearrange(lambda view: view.broadcast_to(shape).permute(order)).cast(held)
         result, depth = out.permute(kept), product(shape[axis] for axis in reduced)
         width = result.shape[-1]
-        block_rows = 1 + _CHUNK_ELEMENTS // (1 + width * depth)
-        tiling = Tiling(product(result.shape[:-1]), width, block_rows, 256)
+        block_rows = 1 + CHUNK_ELEMENTS // (1 + width * depth)
+        tiling = Tiling(product(result.shape[:-1]), width, block_rows, 256 if self.threads == 1 else 64)
         self.step(
             reduce_down,
             out,
             chunk_count(tiling),
             tiling.block_width * KEPT_ELEMENT_BYTES,
             start=make_sweep(constant(identity_of(op, held), held), result.shape, None, lanes),
-            fold=make_sweep(apply(REDUCTIONS[op][0], each, source(held)), [shape[a] for a in order], None, lanes),
+            fold=make_sweep(each, [shape[a] for a in order], None, lanes),
+            op=REDUCTIONS[op][0],
             finish=make_sweep(source(held).cast(term.dtype), result.shape, result, lanes),
             tiling=tiling,
             depth=depth,

@@ -255,6 +255,21 @@ class Operands:
         form = "uint4" if dtype.endswith("4") else dtype
         return Matrices(codes, form, zeros, by_column(values.view(right.scale)), right.block)
 
+    def stored_floats(self) -> Callable[[], Array]:
+        """Gives the weights that `right` holds, less their zero points, and scaled unless the input is codes too."""
+        assert self.right
+        codes, scale, zero = (None if each is None else each.const_value for each in self.right[:3])
+        assert codes is not None
+        shape = [-1 if axis == self.column_axis else 1 for axis in range(len(codes.shape))]
+        scale = None if self.left else scale
+
+        def make() -> Array:
+            floats = codes.numpy().astype(np.float32)
+            floats -= 0 if zero is None else zero.numpy().astype(np.float32).reshape(shape)
+            return floats if scale is None else floats * scale.numpy().reshape(shape)
+
+        return make
+
     def by_column(self, value: ir.Value) -> Term:
         """One number, or one for each column of the output."""
         view = self.site.values.view(value)

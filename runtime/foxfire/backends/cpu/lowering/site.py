@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from foxfire.backends.cpu.codegen.sweep import Sweep
-from foxfire.backends.cpu.lowering.emitter import CpuEmitter, make_sweep
+from foxfire.backends.cpu.lowering.emitter import CpuEmitter
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import LoweringSite
@@ -16,7 +16,7 @@ class CpuSite(LoweringSite):
     def sweep(self, term: Term, out: View, arrange: Callable[[View], View] = lambda view: view) -> Sweep:
         """An epilogue. `arrange` puts a view of the output's shape in the kernel's order of rows and columns."""
         arranged = term.rearrange(lambda view: arrange(view.broadcast_to(out.shape)))
-        return make_sweep(arranged, arrange(out).shape, arrange(out), self.emitter.target.lanes)
+        return self.emitter.sweep(arranged, arrange(out).shape, arrange(out))
 
 
 CPU_LOWERINGS = Lowerings(NEUTRAL, CpuSite)

@@ -19,7 +19,7 @@ from foxfire.operators.kit.parameters import Window, window
 
 # A chunk's table has an address for each tap of each row.
 _MAX_TAPS = 4096
-_CHUNK_VALUES = 1 << 18
+CHUNK_VALUES = 1 << 18
 
 
 def last_order(rank: int) -> list[int]:
@@ -57,12 +57,10 @@ def window_rows(image: View, axes: Sequence[WindowAxis], filler: View | None = N
     return WindowRows(image.address, tuple(groups), image_stride, tuple(axes), filler.address)
 
 
-def emit_channelwise(
-    site: CpuSite, rows: WindowRows, combine: str, weights: View | None, result: Term, finish: Finish
-) -> None:
+def emit_channelwise(site: CpuSite, rows: WindowRows, weights: View | None, result: Term, finish: Finish) -> None:
     term, out = finish(result, last_order(len(site.out_shape)))
     channels, scratch = out.shape[1], Scratch()
-    block_rows = maximum(8, minimum(256, _CHUNK_VALUES // (channels * rows.taps)))
+    block_rows = maximum(8, minimum(256, CHUNK_VALUES // (channels * rows.taps)))
     tiling = Tiling(product(channels_last(out).shape[:-1]), channels, block_rows, channels)
     scratch.take(channels * WORD)
     table = scratch.take(rows.table_bytes(block_rows))
@@ -72,7 +70,6 @@ def emit_channelwise(
         chunk_count(tiling),
         scratch.size,
         rows=rows,
-        combine=combine,
         weights=weights and weights.address,
         tiling=tiling,
         finish=site.sweep(term, out, channels_last),
@@ -87,7 +84,7 @@ def emit_wide_pool(
     channels = out.shape[1]
     taps = product(minimum(*pair) for pair in zip(found.kernel, image.shape[1:-1], strict=True))
     tiling = Tiling(
-        product(channels_last(out).shape[:-1]), channels, 1 + _CHUNK_VALUES // (1 + channels * taps), channels
+        product(channels_last(out).shape[:-1]), channels, 1 + CHUNK_VALUES // (1 + channels * taps), channels
     )
     site.emitter.step(
         wide_pool,

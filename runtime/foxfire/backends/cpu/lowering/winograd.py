@@ -28,7 +28,7 @@ from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
 
 # With fewer channels the transforms cost what the products save.
-_LEAST_CHANNELS = 32
+_LEAST_CHANNELS = 16
 # On a smaller map, large tiles are mostly waste and each weight is used too seldom to be worth its size.
 _SMALL_MAP = 64
 _CHANNELS_OF_SMALL_MAPS = 512
@@ -57,7 +57,7 @@ def choose(site: CpuSite, found: Window) -> Scheme | None:
     """The choice never depends on the batch, so neither does a row's result."""
     channels, filters, pixels = site.shape()[1], site.out_shape[1], product(site.out_shape[2:])
     assert isinstance(channels, int) and isinstance(filters, int)
-    if set(found.strides + found.dilations) != {1} or site.dtype() != "float32":
+    if set(found.strides + found.dilations) != {1}:
         return None
     if min(channels, filters) < _LEAST_CHANNELS or channels % site.emitter.target.lanes:
         return None
@@ -82,7 +82,7 @@ def has_exact_sums(weights: Array) -> bool:
     Its weights are dyadic, which sum exactly over masks and counts; or often zero, and so leave inputs out; or of few
     magnitudes, which cancel over an even input. Winograd's transforms would round all of these.
     """
-    filters = weights.reshape(len(weights), -1)
+    filters = weights.reshape(len(weights), -1).astype(np.float32, copy=False)
     if not np.isfinite(filters).all():
         return True
     largest = np.abs(filters).max(1)
@@ -100,13 +100,17 @@ def _filters(weights: View, scheme: Scheme, width: int, panel_width: int) -> Vie
     points = math.prod(axis.size for axis in scheme)
 
     def make() -> Array:
-        blocks = as_panels(winograd.transform_filters(scheme, read()), width).swapaxes(0, 1)
+        blocks = as_panels(winograd.transform_filters(scheme, read().astype(np.float32, copy=False)), width).swapaxes(
+            0, 1
+        )
         return as_panels(blocks, panel_width)
 
     return constant_view("float32", (ceil_div(filters, width), points, channels, width), make)
 
 
-def emit_winograd(site: CpuSite, found: Window, scheme: Scheme, weights: Matrices, term: Term, out: View) -> None:
+def emit_winograd(
+    site: CpuSite, found: Window, scheme: Scheme, weights: View, matrices: Matrices, term: Term, out: View
+) -> None:
     emitter, image = site.emitter, site.emitter.along(channels_last(site.view()), -1, "float32")
     channels, filters, outputs = image.shape[-1], out.shape[1], tuple(axis.outputs for axis in scheme)
     width = min(COLUMN_BLOCK, ceil_div(filters, emitter.target.panel_width) * emitter.target.panel_width)  # type: ignore[type-var]
@@ -134,7 +138,7 @@ def emit_winograd(site: CpuSite, found: Window, scheme: Scheme, weights: Matrice
         math.prod(outputs) * width * WORD,
     )
     offsets = tuple(map(scratch.take, sizes))
-    direct = products.packed_factor(emitter, scratch, weights, 0, channels)
+    direct = products.packed_factor(emitter, scratch, matrices, 0, channels)
     evaluate, interpolate = winograd.transform_routines(scheme, width)
     emitter.step(
         winograd.winograd,
@@ -145,7 +149,7 @@ def emit_winograd(site: CpuSite, found: Window, scheme: Scheme, weights: Matrice
         outputs=Fixed(outputs),
         image_dims=out.shape[2:],
         channels=channels,
-        filters=_filters(site.view(1), scheme, width, emitter.target.panel_width).address,
+        filters=_filters(weights, scheme, width, emitter.target.panel_width).address,
         direct=direct,
         width=Fixed(width),
         routines=(evaluate, interpolate, *tile_routines(emitter.target, 1, filters)),

@@ -55,6 +55,11 @@ class Val:
         return _type(self.element, self.lanes)
 
     @property
+    def suffix(self) -> str:
+        """The type, as the names of intrinsics spell it."""
+        return (f"v{self.lanes}" if self.lanes > 1 else "") + ("f" if self.is_float else "i") + str(BITS[self.element])
+
+    @property
     def is_float(self) -> bool:
         return self.element in FLOATS
 
@@ -250,9 +255,7 @@ class Builder:
     def intrinsic(self, name: str, *numbers: Number) -> Val:
         """An LLVM intrinsic whose operands and result share one type, such as sqrt."""
         values = self.unify(*numbers)
-        element, lanes = values[0].element, values[0].lanes
-        suffix = (f"v{lanes}" if lanes > 1 else "") + ("f" if element in FLOATS else "i") + str(BITS[element])
-        return self.call(f"llvm.{name}.{suffix}", *values, returns=element, lanes=lanes)
+        return self.call(f"llvm.{name}.{values[0].suffix}", *values, returns=values[0].element, lanes=values[0].lanes)
 
     def fma(self, left: Number, right: Number, addend: Number) -> Val:
         return self.intrinsic("fmuladd", left, right, addend)

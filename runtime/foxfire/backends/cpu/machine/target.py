@@ -33,6 +33,14 @@ class Target:
         return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")
 
     @property
+    def has_masks(self) -> bool:
+        return self.has("avx512bw")
+
+    @property
+    def permutes_bytes(self) -> bool:
+        return self.has_masks and self.has("avx512vbmi")
+
+    @property
     def lanes(self) -> int:
         """float32 elements in a vector register."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx") else 4

@@ -11,7 +11,7 @@ from foxfire.compiler.ir.terms import Term, apply, constant, load, position, whe
 from foxfire.compiler.lower.site import FLOATS, Fusible, LoweringSite, require
 from foxfire.compiler.lower.table import lowers
 from foxfire.graph.function import small_constant
-from foxfire.operators.kit.parameters import operand_shapes
+from foxfire.operators.kit.parameters import operand_shapes, slice_steps
 
 _NUMBERS = tuple(name for name in ITEM_SIZES if name != "bool")
 _INTEGERS = tuple(name for name in _NUMBERS if name not in FLOATS)
@@ -203,12 +203,11 @@ def constant_of_shape(site: LoweringSite) -> Fusible:
     return Fusible(lambda: constant(0 if value is None else value.numpy().item(), site.out_dtype))
 
 
-@lowers("Range", "integers that follow from shapes")
+@lowers("Range", "whole numbers that follow from shapes")
 def range_of(site: LoweringSite) -> Fusible:
-    start, _, delta = (site.shapes[site.input(index)].contents for index in range(3))
-    assert start and delta
+    ((start, delta),) = slice_steps(site.node, site.shapes)
     site.reads = []
-    return Fusible(lambda: position(site.out_shape, delta, start[0]))
+    return Fusible(lambda: position(site.out_shape, (delta,), start))
 
 
 @lowers("Trilu")

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from foxfire.compiler.ir.terms import Term, apply, load, size_term, where
+import numpy as np
+
+from foxfire.compiler.ir.terms import Term, apply, load, position, size_term, where
 from foxfire.compiler.ir.views import Shape, View
 from foxfire.compiler.lower.emitter import Emitter
 from foxfire.compiler.lower.rules.elementwise import log1p
-from foxfire.compiler.lower.site import FLOATS, Fusible, LoweringSite, Recipe, Standalone, require
+from foxfire.compiler.lower.site import FLOATS, Fusible, LoweringSite, Recipe, require
 from foxfire.compiler.lower.table import lowers
 from foxfire.graph.symbolic import product
 from foxfire.operators.kit.parameters import axes_of
@@ -72,7 +74,24 @@ _FLOATS_ONLY: dict[str, Callable[[Term, Reducer], Term]] = {
 def reduction(site: LoweringSite) -> Recipe:
     site.require_types((*FLOATS, "int32", "int64") if site.node.op_type in _ANY_NUMBER else FLOATS)
     site.read_instead(1)
-    formula = (_ANY_NUMBER | _FLOATS_ONLY)[site.node.op_type]
+    return _reducing(site, (_ANY_NUMBER | _FLOATS_ONLY)[site.node.op_type])
+
+
+@lowers("ArgMax ArgMin")
+def arg_extreme(site: LoweringSite) -> Fusible:
+    def formula(x: Term, reduce: Reducer) -> Term:
+        x = x if x.dtype in (*FLOATS, "int64") else x.cast("int32")
+        is_extreme = apply("equal", x, reduce("row_max" if site.node.op_type == "ArgMax" else "row_min", x))
+        is_extreme |= apply("not", apply("equal", x, x))  # NaN wins.
+        places = position(reduce.shape, tuple(int(axis in reduce.axes) for axis in range(len(reduce.shape))))
+        if site.attribute("select_last_index", 0):
+            return reduce("row_max", where(is_extreme, places, 0))
+        return reduce("row_min", where(is_extreme, places, np.iinfo(np.int64).max))
+
+    return _reducing(site, formula)
+
+
+def _reducing(site: LoweringSite, formula: Callable[[Term, Reducer], Term]) -> Fusible:
     if site.attribute("keepdims", 1):
         return _along(site, formula)
     shape, axes = site.shape(), axes_of(site.node, site.shapes)
@@ -154,22 +173,33 @@ def instance_normalization(site: LoweringSite) -> Fusible:
 
 
 @lowers("GroupNormalization", "floats")
-def group_normalization(site: LoweringSite) -> Standalone:
-    def emit() -> list[View]:
-        groups, x = site.attribute("num_groups"), site.view()
-        out = View.fresh(x.dtype, x.shape, x.order())
+def group_normalization(site: LoweringSite) -> Fusible:
+    """Each channel is summed on its own, which suits any layout, and only then with the others of its group."""
+    emitter, shape, groups = site.emitter, site.shape(), site.attribute("num_groups")
+    by_group = (shape[0], groups, shape[1] // groups)
 
-        def grouped(view: View, axis: int = 1) -> View:
-            return view.split(axis, groups, view.shape[axis] // groups)
+    def means(x: Term) -> Term:
+        sums = emitter.reshape(emitter.reduce("row_sum", x, shape, range(2, len(shape))), by_group)
+        count = size_term(by_group[-1] * product(shape[2:]), x.dtype)
+        return load(emitter.reduce("row_sum", load(sums), by_group, [2])) / count
 
-        reduce = Reducer(site.emitter, grouped(x).shape, range(2, x.rank + 1), in_formula=False)
-        y = reduce.standardized(load(grouped(x)).widened(), site.attribute("epsilon", 1e-5))
-        y = _scaled(site, y, lambda index: load(grouped(_by_channel(site, index), 0)))
-        site.emitter.store(y.cast(x.dtype), grouped(out))
-        return [out]
+    def by_channel(x: Term) -> Term:
+        stored = emitter.compute(x, by_group, range(3))
+        return load(emitter.reshape(stored, shape[:2]).pad_rank(after=len(shape) - 2))
+
+    def parameter(index: int, dtype: str) -> Term:
+        """Before opset 21 there is one for each group."""
+        view = site.view(index)
+        return load(view.split(0, groups, view.shape[0] // groups)).cast(dtype)
+
+    def build() -> Term:
+        x = site.term().widened()
+        deviation = x - by_channel(means(x))
+        spread = apply("sqrt", means(deviation * deviation) + site.attribute("epsilon", 1e-5))
+        return deviation * by_channel(parameter(1, x.dtype) / spread) + by_channel(parameter(2, x.dtype))
 
     site.require_types(FLOATS)
-    return Standalone(emit)
+    return Fusible(build, inlines=())
 
 
 @lowers("BatchNormalization", "floats; inference")

@@ -6,7 +6,7 @@ Both forms give a panel of keys as [size][keys], and one of values as [keys][col
 from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.codegen.attention.spans import PageTable, QuerySpan, check_at_most, span_at
-from foxfire.backends.cpu.codegen.sweep import columns
+from foxfire.backends.cpu.codegen.strips import columns
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
 from foxfire.compiler.ir.faults import Fault

@@ -1,10 +1,13 @@
 """Convolutions: direct, depthwise, by Winograd's method, and transposed."""
 
+import functools
+
 from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
 from foxfire.backends.cpu.lowering import winograd
-from foxfire.backends.cpu.lowering.operands import Operands
+from foxfire.backends.cpu.lowering.operands import Operands, scalar
 from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
+from foxfire.backends.cpu.lowering.sliding import MAX_UNROLLED, emit_sliding, rotated, unrotated
 from foxfire.backends.cpu.lowering.weights import Matrices
 from foxfire.backends.cpu.lowering.windows import (
     channels_last,
@@ -15,16 +18,20 @@ from foxfire.backends.cpu.lowering.windows import (
     window_rows,
 )
 from foxfire.backends.cpu.machine.calls import Fixed
-from foxfire.compiler.ir.constants import is_constant, reader
+from foxfire.compiler.ir.constants import constant_view, filled, is_constant, reader, rearranged
 from foxfire.compiler.ir.terms import load, source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.rules.movement import padded
 from foxfire.compiler.lower.site import Anchor, Finish
 from foxfire.graph.symbolic import Dim, product
 from foxfire.operators.kit.parameters import Window
+from foxfire.operators.traits import Role
 
 # With fewer channels a tap is too short for the tile, and the taps of a kernel row are read as one.
 _FEW_CHANNELS = 16
+_NARROW_GROUP = 8
+# So many products of bytes still sum exactly in float32.
+_EXACT_PRODUCTS = 256
 
 
 def _by_group(view: View, groups: int) -> View:
@@ -57,25 +64,57 @@ def _rows(operands: Operands, image: View, found: Window) -> tuple[MatrixRows | 
     return window_rows(image, window_axes(image, found, outputs), operands.filler(depth)), depth
 
 
-def _depthwise(operands: Operands, found: Window, finish: Finish) -> None:
-    """Sums of 8-bit products are exact in float32 too, for as many taps as are admitted here."""
+def _is_narrow(operands: Operands, found: Window) -> bool:
+    """Whether the groups are so narrow that several should share a vector."""
+    site, groups = operands.site, operands.site.attribute("group", 1)
+    width = site.shape()[1] // groups
+    if (
+        groups == 1
+        or site.shape()[1] != site.out_shape[1]
+        or width > _NARROW_GROUP
+        or site.emitter.target.lanes % width
+    ):
+        return False
+    if operands.left and width * product(found.kernel) > _EXACT_PRODUCTS:
+        return False
+    is_stored = operands.right is not None or site.input(1).const_value is not None
+    return width == 1 or (is_stored and width * found.kernel[-1] <= MAX_UNROLLED)
+
+
+def _rotated_weights(operands: Operands) -> View:
+    """As float32, [*taps, rotation, channel]."""
+    site = operands.site
+    channels, width, *taps = site.shape(site.position(Role.WEIGHTS))
+    shape = (*taps, width, channels)
+    if operands.right:
+        read = operands.stored_floats()
+        return constant_view("float32", shape, lambda: rotated(read()))
+    given = site.view(1)
+    if width == 1:
+        order = [*range(2, given.rank), 1, 0]
+        return site.emitter.copy(given, order, "float32").permute(order)
+    read, undo = reader(given), functools.partial(unrotated, channels=channels, group=width)
+    origins = rearranged(given, undo) if given.dtype == "float32" else []
+    return constant_view("float32", shape, lambda: rotated(read()), origins=origins)
+
+
+def _narrow(operands: Operands, found: Window, finish: Finish) -> None:
     site, emitter, sums = operands.site, operands.site.emitter, source("float32")
-    image = channels_last(operands.input())
-    if operands.left and operands.right:
-        image, sums = (
-            emitter.compute(operands.held(image).cast("float32"), image.shape, range(image.rank)),
-            sums.cast("int32"),
-        )
-        weights = site.values.view(operands.right.codes)
-        centred = load(weights).cast("float32")
-        if zero := operands.right.zero:
-            centred -= operands.by_column(zero).rearrange(lambda view: view.pad_rank(after=1)).cast("float32")
-        weights = emitter.compute(centred, weights.shape, [*range(1, weights.rank), 0])
+    image, weights = channels_last(operands.input()), _rotated_weights(operands)
+    channels = image.shape[-1:]
+    if operands.left:
+        zero, read = scalar(site, operands.left.zero), reader(weights)
+        totals = constant_view("float32", channels, lambda: read().sum(tuple(range(weights.rank - 1))))
+        sums = (sums - zero.cast("float32") * load(totals.pad_rank(after=operands.trailing))).cast("int32")
+        filler = emitter.compute(zero.cast(image.dtype), channels)
     else:
-        image = emitter.along(image, -1, "float32")
-        weights = emitter.copy(site.view(1), [*range(1, image.rank), 0], "float32")
-    rows = window_rows(image, window_axes(image, found, site.out_shape[2:]))
-    emit_channelwise(site, rows, "add", weights, operands.result(sums), finish)
+        filler = filled(image.dtype, channels, 0)
+    result = operands.result(sums)
+    if found.kernel[-1] <= MAX_UNROLLED:
+        return emit_sliding(site, emitter.along(image, -1, image.dtype), found, filler, weights, result, finish)
+    image, filler = (emitter.along(each, -1, "float32") for each in (image, filler))
+    rows = window_rows(image, window_axes(image, found, site.out_shape[2:]), filler)
+    emit_channelwise(site, rows, weights, result, finish)
 
 
 @lowers("Conv", "float32 and float16; constant 4- and 8-bit weights stay narrow")
@@ -83,10 +122,9 @@ def _depthwise(operands: Operands, found: Window, finish: Finish) -> None:
 def conv(site: CpuSite) -> Anchor:
     found, groups, rank = fixed_window(site), site.attribute("group", 1), len(site.shape())
     operands = Operands(site, column_axis=0, trailing=rank - 2)
-    is_exact = not operands.left or product(found.kernel) <= 256  # type: ignore[operator]
-    if groups > 1 and groups == site.shape()[1] == site.out_shape[1] and is_exact:
-        return Anchor(lambda finish: _depthwise(operands, found, finish))
     operands.look_behind()
+    if _is_narrow(operands, found):
+        return Anchor(lambda finish: _narrow(operands, found, finish))
 
     def filters(view: View) -> View:
         return view.split(0, groups, view.shape[0] // groups).permute([0, *range(3, rank + 1), 2, 1])
@@ -94,10 +132,11 @@ def conv(site: CpuSite) -> Anchor:
     def emit(finish: Finish) -> None:
         right = operands.matrices(filters)
         term, out = finish(operands.result(), last_order(rank))
-        is_plain = groups == 1 and not operands.right and is_constant(site.view(1))
-        scheme = winograd.choose(site, found) if is_plain else None
-        if scheme and not (site.emitter.may_read_weights and winograd.has_exact_sums(reader(site.view(1))())):
-            return winograd.emit_winograd(site, found, scheme, right, term, out)
+        weights = site.values.view(operands.right.codes) if operands.right and right.form is None else None
+        weights = weights if operands.right else site.view(1)
+        scheme = winograd.choose(site, found) if groups == 1 and weights and is_constant(weights) else None
+        if scheme and weights and not (site.emitter.may_read_weights and winograd.has_exact_sums(reader(weights)())):
+            return winograd.emit_winograd(site, found, scheme, weights, right, term, out)
         rows, depth = _rows(operands, _by_group(operands.input(), groups), found)
         sweep = site.sweep(term, out, lambda view: _by_group(view, groups))
         pixels = product(channels_last(out).shape[:-1])
@@ -122,18 +161,37 @@ def _contributions(site: CpuSite, operands: Operands, taps: Dim) -> View:
     return emitter.along(joined, -1, "float32")
 
 
+def _side_by_side(site: CpuSite, operands: Operands, found: Window, finish: Finish) -> None:
+    """Where windows neither overlap nor leave gaps, each tap is a product that writes its own pixels of the output."""
+    image, weights, taps = operands.widened(channels_last(site.view())), site.view(1), product(found.kernel)
+    term, out = finish(operands.result(), last_order(image.rank))
+
+    def by_tap(view: View) -> View:
+        for axis in reversed(range(2, image.rank)):
+            view = view.split(axis, image.shape[axis - 1], found.kernel[axis - 2])
+        return view.permute([*range(3, view.rank, 2), 0, *range(2, view.rank, 2), 1])
+
+    right = Matrices(site.emitter.reshape(weights, (*weights.shape[:2], taps)).permute((2, 0, 1)))
+    rows, sweep = matrix_rows(image.broadcast_to((taps, *image.shape)), 1), site.sweep(term, out, by_tap)
+    emit_product(site.emitter, rows, product(image.shape[:-1]), image.shape[-1], right, (taps,), sweep, out)
+
+
 @lowers("ConvTranspose", "float32 and float16")
 def conv_transpose(site: CpuSite) -> Anchor:
     found = fixed_window(site)
     operands = Operands(site, column_axis=1, trailing=len(found.kernel))
 
     def emit(finish: Finish) -> None:
+        sizes = zip(site.shape()[2:], site.out_shape[2:], found.kernel, strict=True)
+        is_tiled = found.kernel == found.strides and set(found.dilations) == {1} and set(found.begins) == {0}
+        if is_tiled and site.attribute("group", 1) == 1 and all(given * taps == made for given, made, taps in sizes):
+            return _side_by_side(site, operands, found, finish)
         parts = _contributions(site, operands, product(found.kernel))
         image = parts.permute([*range(parts.rank - 2), parts.rank - 1])
         axes = [
             axis._replace(step=Fixed(axis.step), tap_stride=parts.strides[-2] * product(found.kernel[index + 1 :]))
             for index, axis in enumerate(window_axes(image, found, site.out_shape[2:]))
         ]
-        emit_channelwise(site, window_rows(image, axes), "add", None, operands.result(), finish)
+        emit_channelwise(site, window_rows(image, axes), None, operands.result(), finish)
 
     return Anchor(emit)

@@ -6,13 +6,11 @@ import math
 import numpy as np
 
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
+from foxfire.backends.cpu.lowering.sliding import MAX_UNROLLED, emit_sliding
 from foxfire.backends.cpu.lowering.windows import (
     channels_last,
-    emit_channelwise,
     emit_wide_pool,
     fixed_window,
-    window_axes,
-    window_rows,
 )
 from foxfire.compiler.ir.buffers import Derived
 from foxfire.compiler.ir.constants import filled
@@ -26,9 +24,6 @@ from foxfire.operators.kit.windows import Axis
 from foxfire.operators.layers.pooling import averaged_counts
 from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
-
-# Up to this many, a table of every tap's address is quicker than finding the taps that meet the image.
-_FEW_TAPS = 64
 
 
 def _counts(found: Window, includes_pads: bool, *dims: int) -> Array:
@@ -53,7 +48,7 @@ def pool(site: CpuSite) -> Anchor:
     )
 
     def emit(finish: Finish) -> None:
-        image, result = site.emitter.along(channels_last(site.view()), -1, "float32"), source("float32")
+        image, result = channels_last(site.view()), source("float32")
         lowest = np.iinfo(site.dtype()).min if "int" in site.dtype() else -math.inf
         combine, start = ("max", lowest) if is_max else ("add", 0)
         if not is_max:
@@ -62,9 +57,9 @@ def pool(site: CpuSite) -> Anchor:
             )
             make = functools.partial(_counts, found, bool(site.attribute("count_include_pad", 0)))
             result /= load(View.over(Derived(product(outputs) * 4, make, tuple(dims)), "float32", outputs))
-        if math.prod(found.kernel) > _FEW_TAPS:  # type: ignore[operator]
-            return emit_wide_pool(site, image, found, combine, start, result, finish)
-        rows = window_rows(image, window_axes(image, found, outputs), filled("float32", image.shape[-1:], start))
-        emit_channelwise(site, rows, combine, None, result, finish)
+        if math.prod(found.kernel) > MAX_UNROLLED:  # type: ignore[operator]
+            return emit_wide_pool(site, site.emitter.along(image, -1, "float32"), found, combine, start, result, finish)
+        filler = filled(image.dtype, image.shape[-1:], start)
+        emit_sliding(site, site.emitter.along(image, -1, image.dtype), found, filler, combine, result, finish)
 
     return Anchor(emit)
