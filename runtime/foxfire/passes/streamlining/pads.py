@@ -1,5 +1,7 @@
 """Leaves padding to the convolution that reads it, which needs no copy for that."""
 
+from typing import Any
+
 import onnx_ir as ir
 
 from foxfire.graph.building import Builder
@@ -53,5 +55,9 @@ def fold_pad(node: ir.Node, rewriter: Rewriter) -> Replacement:
     if min([*amounts, *own]) < 0 or sum(added) != sum(amounts) or (automatic == "VALID" and any(own)):
         return None
     x = applied_to(source, pad.inputs[0]).outputs[0] if source else pad.inputs[0]
-    attributes = {**node.attributes, "auto_pad": "NOTSET", "pads": [a + b for a, b in zip(added, own, strict=True)]}
+    attributes: dict[str, Any] = {
+        **node.attributes,
+        "auto_pad": "NOTSET",
+        "pads": [a + b for a, b in zip(added, own, strict=True)],
+    }
     return Builder(rewriter.opset(node)).node(node.op_type, x, *node.inputs[1:], **attributes)

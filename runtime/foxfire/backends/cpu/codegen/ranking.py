@@ -1,5 +1,6 @@
 """TopK and NonMaxSuppression. Both keep a heap of keys, which hold an element's rank and then its position."""
 
+import operator
 from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.codegen.operations import OPERATIONS, TYPES
@@ -70,7 +71,7 @@ def top_k(
         with k.loop(0, count) as place:
             k.store(heap.at(place), -(1 << 63))
         for strip in in_widths(k, 0, size, [k.lanes, 1]):
-            may_enter = (keys(row, strip.column, strip.lanes) > k.load(heap.address)).fold(Val.__or__)
+            may_enter = (keys(row, strip.column, strip.lanes) > k.load(heap.address)).fold(operator.or_)
             with k.when(may_enter), k.loop(strip.column, strip.column + strip.lanes) as column:
                 k.leave_if_cancelled()
                 key = keys(row, column, 1)
@@ -95,7 +96,7 @@ def _box(k: Builder, address: Val, is_centred: bool) -> list[Val]:
     if is_centred:
         first, second = first - second / 2, first + second / 2
     low, high = OPERATIONS["min"](first, second), OPERATIONS["max"](first, second)
-    return [*(corner.shuffle([axis]) for corner in (low, high) for axis in range(2)), (high - low).fold(Val.__mul__)]
+    return [*(corner.shuffle([axis]) for corner in (low, high) for axis in range(2)), (high - low).fold(operator.mul)]
 
 
 def _overlaps_any(k: Builder, box: list[Val], kept: list[Val], count: Val, overlap: Val) -> Val:
@@ -106,7 +107,7 @@ def _overlaps_any(k: Builder, box: list[Val], kept: list[Val], count: Val, overl
         sides = (k.min(other[axis + 2], box[axis + 2]) - k.max(other[axis], box[axis]) for axis in range(2))
         height, width = (k.max(0.0, side) for side in sides)
         shared = height * width
-        found.set(found.get() | (shared / (other[-1] + box[-1] - shared) > overlap).fold(Val.__or__))
+        found.set(found.get() | (shared / (other[-1] + box[-1] - shared) > overlap).fold(operator.or_))
     return found.get()
 
 

@@ -29,7 +29,7 @@ def _arguments(term: Term) -> dict[Term, set[Hashable]]:
     """For each part, what it is a function of: the earliest single byte, if there is one. Scalars do not count."""
     found: dict[Term, set[Hashable]] = {}
     starts: dict[Term, set[Hashable]] = {}
-    bytes_seen = set()
+    bytes_seen: set[Hashable] = set()
     for part in term.parts():
         may_fail = part.op == "div" and not part.dtype.startswith("float")
         if isinstance(part.detail, View):

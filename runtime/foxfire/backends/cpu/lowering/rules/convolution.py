@@ -85,6 +85,7 @@ def _rotated_weights(operands: Operands) -> View:
     """As float32, [*taps, rotation, channel]."""
     site = operands.site
     channels, width, *taps = site.shape(site.position(Role.WEIGHTS))
+    assert isinstance(channels, int) and isinstance(width, int)
     shape = (*taps, width, channels)
     if operands.right:
         read = operands.stored_floats()
@@ -110,7 +111,7 @@ def _narrow(operands: Operands, found: Window, finish: Finish) -> None:
     else:
         filler = filled(image.dtype, channels, 0)
     result = operands.result(sums)
-    if found.kernel[-1] <= MAX_UNROLLED:
+    if found.kernel[-1] <= MAX_UNROLLED:  # type: ignore[operator]
         return emit_sliding(site, emitter.along(image, -1, image.dtype), found, filler, weights, result, finish)
     image, filler = (emitter.along(each, -1, "float32") for each in (image, filler))
     rows = window_rows(image, window_axes(image, found, site.out_shape[2:]), filler)
