@@ -136,7 +136,7 @@ def _meaning(spec: ValueSpec) -> Meaning:
 def _step_input(spec: ValueSpec, meaning: Meaning) -> StepInput:
     shape = [dim if isinstance(dim, int) else 1 for dim in spec.shape or ()]
     if meaning in (Meaning.TOKENS, Meaning.POSITIONS, Meaning.MASK):
-        length = (spec.shape or ())[-1]
+        length = spec.shape[-1] if spec.shape else None
         if isinstance(length, int) and (length != 1 or meaning is Meaning.MASK):
             raise _refusal(f"input {spec.name!r} fixes the length at {length}; export it with dynamic lengths")
         shape[-1] = -1

@@ -36,6 +36,7 @@ class Generation:
         self._listener = listener
         self._callbacks: list[Listener] = []
         self._changed = threading.Condition()
+        self._ended = threading.Event()  # So that who waits for the end is not woken by each token.
 
     @property
     def queue_ns(self) -> int:
@@ -61,8 +62,8 @@ class Generation:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether it is done, after at most `timeout` seconds."""
-        with self._changed:
-            return self._changed.wait_for(lambda: self.done, timeout)
+        self._ended.wait(timeout)
+        return self.done
 
     def cancel(self, cause: FoxfireError | None = None) -> None:
         """End it with an error, as soon as its step lets go of its cache. It does nothing to a finished one."""
@@ -99,6 +100,7 @@ class Generation:
                 self.finish_reason = ending
             self.ended_ns, self.done, self._interrupt = time.monotonic_ns(), True, None
             self._changed.notify_all()
+        self._ended.set()
         callbacks, self._callbacks, self._listener = [self._listener, *self._callbacks], [], None
         for callback in filter(None, callbacks):
             self._call(callback)
