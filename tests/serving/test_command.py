@@ -24,7 +24,7 @@ from tests.support.server import Server, wait_until
 
 def test_every_option_is_a_variable():
     options = [each for each in serve.command.params if each.name != "as_json"]
-    own = [each for each in options if not each.hidden and each.name != "metrics_port"]  # Triton's are hidden.
+    own = [each for each in options if not getattr(each, "hidden", False) and each.name != "metrics_port"]
     assert all(each.envvar == f"FOXFIRE_{each.name.upper()}" for each in own)
     defaults = {each.name: each.default for each in options}
     assert [defaults[each] for each in ("host", "grpc_port", "http_port")] == ["127.0.0.1", 8001, 8000]
