@@ -5,6 +5,19 @@ docs/onnxifi.md is the reference. The modules whose names start with an undersco
 
 from foxfire.descriptors import Descriptor, Quantization, Result, SharedMemory
 from foxfire.errors import FoxfireError, Status
-from foxfire_client._blocking import Client, Event, Graph
+from foxfire.state import Carried
+from foxfire_client._blocking import Client, Event, Graph, Sequence
 
-__all__ = ["Client", "Descriptor", "Event", "FoxfireError", "Graph", "Quantization", "Result", "SharedMemory", "Status"]
+__all__ = [
+    "Carried",
+    "Client",
+    "Descriptor",
+    "Event",
+    "FoxfireError",
+    "Graph",
+    "Quantization",
+    "Result",
+    "Sequence",
+    "SharedMemory",
+    "Status",
+]

@@ -10,10 +10,10 @@ import grpc
 
 from foxfire_client._channel import Call, Channel, Steps, T
 from foxfire_client._leases import Leases
-from foxfire_client._operations import BaseClient, BaseEvent, BaseGraph
+from foxfire_client._operations import BaseClient, BaseEvent, BaseGraph, BaseSequence
 
 _Arguments = ParamSpec("_Arguments")
-_Owner = TypeVar("_Owner", bound=BaseClient[Any, Any] | BaseGraph[Any] | BaseEvent)
+_Owner = TypeVar("_Owner", bound=BaseClient[Any, Any] | BaseGraph[Any, Any] | BaseSequence | BaseEvent)
 
 
 def _carry_out(channel: Channel, steps: Steps[T]) -> T:
@@ -50,14 +50,29 @@ class Event(BaseEvent):
     release = _blocking(BaseEvent._release)
 
 
-class Graph(BaseGraph[Event]):
+class Sequence(BaseSequence):
+    """The state that a graph's runs carry from one to the next."""
+
+    release = _blocking(BaseSequence._release)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        _carry_out(self._channel, self._leave(failed=failure is not None))
+
+
+class Graph(BaseGraph[Event, Sequence]):
     """A compiled model on the server, with its `inputs`, `outputs` and `report`."""
 
-    run = _blocking(BaseGraph[Event]._run)
-    set_io_and_run = _blocking(BaseGraph[Event]._set_io_and_run)
-    set_io = _blocking(BaseGraph[Event]._set_io)
-    run_graph = _blocking(BaseGraph[Event]._run_graph)
-    release = _blocking(BaseGraph[Event]._release)
+    _new_sequence = Sequence
+
+    init_sequence = _blocking(BaseGraph[Event, Sequence]._init_sequence)
+    run = _blocking(BaseGraph[Event, Sequence]._run)
+    set_io_and_run = _blocking(BaseGraph[Event, Sequence]._set_io_and_run)
+    set_io = _blocking(BaseGraph[Event, Sequence]._set_io)
+    run_graph = _blocking(BaseGraph[Event, Sequence]._run_graph)
+    release = _blocking(BaseGraph[Event, Sequence]._release)
 
     def __enter__(self) -> Self:
         return self

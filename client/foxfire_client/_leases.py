@@ -61,5 +61,5 @@ def _unless_gone(method: str, handle: str, timeout: float | None) -> Steps[None]
     try:
         yield Call(method, pb.Handle(handle=handle), timeout)
     except FoxfireError as error:
-        if error.status not in (Status.INVALID_GRAPH, Status.INVALID_EVENT):
+        if error.status not in (Status.INVALID_GRAPH, Status.INVALID_EVENT, Status.INVALID_STATE):
             raise

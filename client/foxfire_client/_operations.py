@@ -7,9 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import numpy as np
+
 from foxfire.descriptors import Inputs, Outputs, Result, succeeded
 from foxfire.errors import FoxfireError, Status
 from foxfire.report import Report
+from foxfire.state import CarriedPairs
 from foxfire_client import _requests
 from foxfire_client._channel import Call, Channel, Pem, Steps
 from foxfire_client._leases import Leases
@@ -20,8 +23,9 @@ from foxfire_proto.messages import pb
 if TYPE_CHECKING:
     from foxfire.graph.loader import Source
 
-GraphT = TypeVar("GraphT", bound="BaseGraph[Any]")
+GraphT = TypeVar("GraphT", bound="BaseGraph[Any, Any]")
 EventT = TypeVar("EventT", bound="BaseEvent")
+SequenceT = TypeVar("SequenceT", bound="BaseSequence")
 PlanArgument = str | Mapping[str, Any] | None
 
 _POLL_SECONDS = 0.05
@@ -59,10 +63,16 @@ class BaseClient(Generic[GraphT, EventT]):
         return messages.read_report((yield from upload.send("GetBackendCompatibility", timeout)))
 
     def _init_graph(
-        self, model: "Source", weights: Inputs = (), *, plan: PlanArgument = None, timeout: float | None = None
+        self,
+        model: "Source",
+        weights: Inputs = (),
+        *,
+        plan: PlanArgument = None,
+        carried: CarriedPairs = (),
+        timeout: float | None = None,
     ) -> Steps[GraphT]:
         """Send a model and compile it. `weights` is read one at a time, so it may be a generator."""
-        upload = yield partial(Upload, model, weights, plan)
+        upload = yield partial(Upload, model, weights, plan, carried)
         yield from self._leases.release_dropped()
         info = yield from upload.send("InitGraph", timeout)
         graph = self._new_graph(self, info, {"graph": info.graph})
@@ -83,7 +93,7 @@ class BaseClient(Generic[GraphT, EventT]):
         response = yield Call("GetBackendInfo", pb.GetBackendInfoRequest())
         return {entry.name: getattr(entry, entry.WhichOneof("value")) for entry in response.entries}
 
-    def _event(self, call: Call, graph: "BaseGraph[Any] | None") -> Steps[EventT]:
+    def _event(self, call: Call, graph: "BaseGraph[Any, Any] | None") -> Steps[EventT]:
         yield from self._leases.release_dropped()
         response = yield call
         event = self._new_event(self, response.handle, graph)
@@ -96,7 +106,9 @@ class BaseClient(Generic[GraphT, EventT]):
             self._start_renewing()
 
 
-class BaseGraph(Generic[EventT]):
+class BaseGraph(Generic[EventT, SequenceT]):
+    _new_sequence: Callable[..., SequenceT]
+
     def __init__(self, client: BaseClient[Any, EventT], info: Any, target: dict[str, str]) -> None:
         self.inputs = [messages.read_spec(each) for each in info.inputs]
         self.outputs = [messages.read_spec(each) for each in info.outputs]
@@ -114,11 +126,12 @@ class BaseGraph(Generic[EventT]):
         priority: int = 0,
         timeout: float | None = None,
         traceparent: str = "",
+        sequence: SequenceT | None = None,
     ) -> Steps[dict[str, Any]]:
         """The outputs by name, in one round trip. A lower `priority` goes first; `timeout` is in seconds."""
         request = pb.RunRequest(**self._target)
         _requests.write_io(request, self.inputs, inputs, outputs)
-        _requests.write_options(request.options, priority, timeout, False)
+        _requests.write_options(request.options, priority, timeout, False, sequence._handle if sequence else "")
         response = yield Call("Run", request, _requests.deadline(timeout), traceparent)
         return messages.read_result(response).outputs
 
@@ -131,11 +144,12 @@ class BaseGraph(Generic[EventT]):
         timeout: float | None = None,
         trace: bool | int = False,
         traceparent: str = "",
+        sequence: SequenceT | None = None,
     ) -> Steps[EventT]:
         """Queue a run and return its event at once. `trace` may be a mask of TraceLevels."""
         request = pb.RunRequest(**self._target)
         _requests.write_io(request, self.inputs, inputs, outputs)
-        _requests.write_options(request.options, priority, timeout, trace)
+        _requests.write_options(request.options, priority, timeout, trace, sequence._handle if sequence else "")
         call = Call("SetIOAndRun", request, _requests.deadline(timeout), traceparent)
         return (yield from self._client._event(call, self))
 
@@ -153,11 +167,27 @@ class BaseGraph(Generic[EventT]):
         timeout: float | None = None,
         trace: bool | int = False,
         traceparent: str = "",
+        sequence: SequenceT | None = None,
     ) -> Steps[EventT]:
         """Return the event of a run on the binding of `set_io`, which starts when `fence` fires."""
         request = pb.RunGraphRequest(graph=self._handle(), input_fence=fence._as_fence() if fence else "")
-        _requests.write_options(request.options, priority, timeout, trace)
+        _requests.write_options(request.options, priority, timeout, trace, sequence._handle if sequence else "")
         return (yield from self._client._event(Call("RunGraph", request, traceparent=traceparent), self))
+
+    def _init_sequence(self, initial: Mapping[str, Any] | None = None, *, room: int = 0) -> Steps[SequenceT]:
+        """A state on the server, for runs to name. It starts from `initial` for the carried inputs named there."""
+        if "graph" not in self._target:
+            raise FoxfireError(Status.INVALID_GRAPH, "only a graph from init_graph carries state")
+        if not isinstance(room, int) or not 0 <= room < 2**64:
+            raise FoxfireError(Status.INVALID_VALUE, f"room must be a whole number from 0, got {room!r}")
+        request = pb.InitSequenceRequest(graph=self._target["graph"], room=room)
+        for name, value in (initial or {}).items():
+            messages.write_value(request.initial[name], np.asarray(value))
+        yield from self._client._leases.release_dropped()
+        response = yield Call("InitSequence", request)
+        sequence = self._new_sequence(self, response.handle)
+        self._client._lease(sequence, response.handle, "ReleaseSequence", response.lifetime_seconds)
+        return sequence
 
     def _release(self) -> Steps[None]:
         """Wait for the graph's runs and free it. A served model stays as it is."""
@@ -179,8 +209,22 @@ class BaseGraph(Generic[EventT]):
         return self._target["graph"]
 
 
+class BaseSequence:
+    def __init__(self, graph: BaseGraph[Any, Any], handle: str) -> None:
+        self._graph, self._channel, self._handle = graph, graph._channel, handle
+
+    def _release(self) -> Steps[None]:
+        """Free its state, once its queued runs have finished."""
+        yield from self._graph._client._leases.release(self._handle)
+
+    def _leave(self, *, failed: bool) -> Steps[None]:
+        """A failure to release must not hide what a block raised."""
+        with suppress(*[FoxfireError] * failed):
+            yield from self._release()
+
+
 class BaseEvent:
-    def __init__(self, client: BaseClient[Any, Any], handle: str, graph: BaseGraph[Any] | None) -> None:
+    def __init__(self, client: BaseClient[Any, Any], handle: str, graph: BaseGraph[Any, Any] | None) -> None:
         self._client = client
         self._channel = client._channel
         self._handle = handle

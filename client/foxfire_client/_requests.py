@@ -45,10 +45,10 @@ def _typed(given: Descriptor, declared: ValueType | None) -> Descriptor:
     return replace(given, value=array)
 
 
-def write_options(options: Any, priority: int, timeout: float | None, trace: bool | int) -> None:
+def write_options(options: Any, priority: int, timeout: float | None, trace: bool | int, sequence: str) -> None:
     if not isinstance(priority, int) or abs(priority) >= 2**63:
         raise FoxfireError(Status.INVALID_VALUE, f"priority must be a 64-bit whole number, got {priority!r}")
-    options.priority, options.timeout_ms = priority, milliseconds(timeout)
+    options.priority, options.timeout_ms, options.sequence = priority, milliseconds(timeout), sequence
     if trace:
         options.trace, options.trace_level = True, 0 if trace is True else trace_level(trace)
 

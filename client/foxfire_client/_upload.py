@@ -9,9 +9,10 @@ import numpy as np
 from foxfire.descriptors import Descriptor, Inputs, SharedMemory, as_inputs, code_of
 from foxfire.dtypes import type_code
 from foxfire.errors import FoxfireError, Status
+from foxfire.state import CarriedPairs, as_carried
 from foxfire_client._channel import Call, Steps
 from foxfire_proto import codec
-from foxfire_proto.messages import pb, write_quantization
+from foxfire_proto.messages import pb, write_carried, write_quantization
 
 if TYPE_CHECKING:
     from foxfire.graph.loader import Source
@@ -22,10 +23,14 @@ CHUNK_BYTES = 1 << 20
 class Upload:
     """Reads the model, so it blocks. Without `weights`, the large ones are left out."""
 
-    def __init__(self, model: "Source", weights: Inputs | None, plan: str | Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, model: "Source", weights: Inputs | None, plan: str | Mapping[str, Any] | None, carried: CarriedPairs = ()
+    ) -> None:
         self._options = pb.GraphOptions(
             plan=plan if plan is None or isinstance(plan, str) else json.dumps(plan, default=str)
         )
+        for pair in as_carried(carried):
+            write_carried(self._options.carried.add(), pair)
         self._weights = as_inputs(() if weights is None else weights)
         self._fault: Exception | None = None
         self._stored: Mapping[str, Any] = {}

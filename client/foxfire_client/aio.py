@@ -10,12 +10,12 @@ import grpc
 
 from foxfire_client._channel import Call, Channel, Steps, T
 from foxfire_client._leases import Leases
-from foxfire_client._operations import BaseClient, BaseEvent, BaseGraph
+from foxfire_client._operations import BaseClient, BaseEvent, BaseGraph, BaseSequence
 
-__all__ = ["Client", "Event", "Graph"]
+__all__ = ["Client", "Event", "Graph", "Sequence"]
 
 _Arguments = ParamSpec("_Arguments")
-_Owner = TypeVar("_Owner", bound=BaseClient[Any, Any] | BaseGraph[Any] | BaseEvent)
+_Owner = TypeVar("_Owner", bound=BaseClient[Any, Any] | BaseGraph[Any, Any] | BaseSequence | BaseEvent)
 
 
 async def _carry_out(channel: Channel, steps: Steps[T]) -> T:
@@ -64,14 +64,29 @@ class Event(BaseEvent):
     release = _awaited(BaseEvent._release)
 
 
-class Graph(BaseGraph[Event]):
+class Sequence(BaseSequence):
+    """The state that a graph's runs carry from one to the next."""
+
+    release = _awaited(BaseSequence._release)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        await _carry_out(self._channel, self._leave(failed=failure is not None))
+
+
+class Graph(BaseGraph[Event, Sequence]):
     """Cancelling a task that awaits `run` stops the run."""
 
-    run = _awaited(BaseGraph[Event]._run)
-    set_io_and_run = _awaited(BaseGraph[Event]._set_io_and_run)
-    set_io = _awaited(BaseGraph[Event]._set_io)
-    run_graph = _awaited(BaseGraph[Event]._run_graph)
-    release = _awaited(BaseGraph[Event]._release)
+    _new_sequence = Sequence
+
+    init_sequence = _awaited(BaseGraph[Event, Sequence]._init_sequence)
+    run = _awaited(BaseGraph[Event, Sequence]._run)
+    set_io_and_run = _awaited(BaseGraph[Event, Sequence]._set_io_and_run)
+    set_io = _awaited(BaseGraph[Event, Sequence]._set_io)
+    run_graph = _awaited(BaseGraph[Event, Sequence]._run_graph)
+    release = _awaited(BaseGraph[Event, Sequence]._release)
 
     async def __aenter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ from foxfire.descriptors import Descriptor, Quantization, Result, SharedMemory, 
 from foxfire.dtypes import Array, ValueSpec, ValueType, numpy_type, type_code
 from foxfire.errors import FoxfireError, Status
 from foxfire.report import NodeReport, PartitionReport, Report, Support
+from foxfire.state import Carried
 from foxfire.tracing import Span, Trace, TraceLevel
 from foxfire_proto import codec
 from foxfire_proto import onnxifi_pb2 as _generated
@@ -154,6 +155,19 @@ def _read_named(message: Any, partial: bool = False) -> Descriptor:
         return Descriptor(message.name, read_value(message.value), quantization=quantization, partial=partial)
     window, dtype, shape = _read_window(tensor.shared_memory), numpy_type(tensor.data_type), tuple(tensor.shape)
     return Descriptor(message.name, window, dtype=dtype, shape=shape, quantization=quantization, partial=partial)
+
+
+def write_carried(message: Any, pair: Carried) -> None:
+    message.input, message.output, message.visible = pair.input, pair.output, pair.visible
+    if pair.initial is not None:
+        write_value(message.initial, np.asarray(pair.initial))
+    if pair.appends_along is not None:
+        message.appends_along = pair.appends_along
+
+
+def read_carried(message: Any) -> Carried:
+    axis = message.appends_along if message.HasField("appends_along") else None
+    return Carried(message.input, message.output, read_value(message.initial), axis, message.visible)
 
 
 def write_output_request(message: Any, wanted: Descriptor) -> None:

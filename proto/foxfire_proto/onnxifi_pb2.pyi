@@ -232,7 +232,7 @@ class ModelPart(_message.Message):
     def __init__(self, options: _Optional[_Union[GraphOptions, _Mapping]] = ..., model: _Optional[bytes] = ..., weight: _Optional[_Union[Weight, _Mapping]] = ..., weight_data: _Optional[bytes] = ...) -> None: ...
 
 class GraphOptions(_message.Message):
-    __slots__ = ("backend", "properties", "plan")
+    __slots__ = ("backend", "properties", "plan", "carried")
     class PropertiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -243,10 +243,43 @@ class GraphOptions(_message.Message):
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     PROPERTIES_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    CARRIED_FIELD_NUMBER: _ClassVar[int]
     backend: str
     properties: _containers.ScalarMap[int, int]
     plan: str
-    def __init__(self, backend: _Optional[str] = ..., properties: _Optional[_Mapping[int, int]] = ..., plan: _Optional[str] = ...) -> None: ...
+    carried: _containers.RepeatedCompositeFieldContainer[Carried]
+    def __init__(self, backend: _Optional[str] = ..., properties: _Optional[_Mapping[int, int]] = ..., plan: _Optional[str] = ..., carried: _Optional[_Iterable[_Union[Carried, _Mapping]]] = ...) -> None: ...
+
+class Carried(_message.Message):
+    __slots__ = ("input", "output", "initial", "appends_along", "visible")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_FIELD_NUMBER: _ClassVar[int]
+    APPENDS_ALONG_FIELD_NUMBER: _ClassVar[int]
+    VISIBLE_FIELD_NUMBER: _ClassVar[int]
+    input: str
+    output: str
+    initial: Value
+    appends_along: int
+    visible: bool
+    def __init__(self, input: _Optional[str] = ..., output: _Optional[str] = ..., initial: _Optional[_Union[Value, _Mapping]] = ..., appends_along: _Optional[int] = ..., visible: bool = ...) -> None: ...
+
+class InitSequenceRequest(_message.Message):
+    __slots__ = ("graph", "initial", "room")
+    class InitialEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Value
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    graph: str
+    initial: _containers.MessageMap[str, Value]
+    room: int
+    def __init__(self, graph: _Optional[str] = ..., initial: _Optional[_Mapping[str, Value]] = ..., room: _Optional[int] = ...) -> None: ...
 
 class Weight(_message.Message):
     __slots__ = ("name", "data_type", "shape", "quantization", "offline")
@@ -425,16 +458,18 @@ class RunGraphRequest(_message.Message):
     def __init__(self, graph: _Optional[str] = ..., input_fence: _Optional[str] = ..., options: _Optional[_Union[RunOptions, _Mapping]] = ...) -> None: ...
 
 class RunOptions(_message.Message):
-    __slots__ = ("priority", "timeout_ms", "trace", "trace_level")
+    __slots__ = ("priority", "timeout_ms", "trace", "trace_level", "sequence")
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     TRACE_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     priority: int
     timeout_ms: int
     trace: bool
     trace_level: int
-    def __init__(self, priority: _Optional[int] = ..., timeout_ms: _Optional[int] = ..., trace: bool = ..., trace_level: _Optional[int] = ...) -> None: ...
+    sequence: str
+    def __init__(self, priority: _Optional[int] = ..., timeout_ms: _Optional[int] = ..., trace: bool = ..., trace_level: _Optional[int] = ..., sequence: _Optional[str] = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("name", "value", "quantization", "partial")

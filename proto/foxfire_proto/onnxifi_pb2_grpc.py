@@ -99,6 +99,16 @@ class OnnxifiStub(object):
                 request_serializer=foxfire__proto_dot_onnxifi__pb2.RunGraphRequest.SerializeToString,
                 response_deserializer=foxfire__proto_dot_onnxifi__pb2.Handle.FromString,
                 _registered_method=True)
+        self.InitSequence = channel.unary_unary(
+                '/foxfire.v1.Onnxifi/InitSequence',
+                request_serializer=foxfire__proto_dot_onnxifi__pb2.InitSequenceRequest.SerializeToString,
+                response_deserializer=foxfire__proto_dot_onnxifi__pb2.Handle.FromString,
+                _registered_method=True)
+        self.ReleaseSequence = channel.unary_unary(
+                '/foxfire.v1.Onnxifi/ReleaseSequence',
+                request_serializer=foxfire__proto_dot_onnxifi__pb2.Handle.SerializeToString,
+                response_deserializer=foxfire__proto_dot_onnxifi__pb2.Empty.FromString,
+                _registered_method=True)
         self.InitEvent = channel.unary_unary(
                 '/foxfire.v1.Onnxifi/InitEvent',
                 request_serializer=foxfire__proto_dot_onnxifi__pb2.Handle.SerializeToString,
@@ -238,6 +248,20 @@ class OnnxifiServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InitSequence(self, request, context):
+        """Makes a state for the runs of a graph with carried pairs. They name it in their options, and go in order of arrival.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseSequence(self, request, context):
+        """Frees the state once the sequence's queued runs have finished. An unknown sequence is INVALID_STATE, in a run too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def InitEvent(self, request, context):
         """Makes an event to use as an input fence. The handle in the request is a backend.
         """
@@ -367,6 +391,16 @@ def add_OnnxifiServicer_to_server(servicer, server):
                     servicer.RunGraph,
                     request_deserializer=foxfire__proto_dot_onnxifi__pb2.RunGraphRequest.FromString,
                     response_serializer=foxfire__proto_dot_onnxifi__pb2.Handle.SerializeToString,
+            ),
+            'InitSequence': grpc.unary_unary_rpc_method_handler(
+                    servicer.InitSequence,
+                    request_deserializer=foxfire__proto_dot_onnxifi__pb2.InitSequenceRequest.FromString,
+                    response_serializer=foxfire__proto_dot_onnxifi__pb2.Handle.SerializeToString,
+            ),
+            'ReleaseSequence': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseSequence,
+                    request_deserializer=foxfire__proto_dot_onnxifi__pb2.Handle.FromString,
+                    response_serializer=foxfire__proto_dot_onnxifi__pb2.Empty.SerializeToString,
             ),
             'InitEvent': grpc.unary_unary_rpc_method_handler(
                     servicer.InitEvent,
@@ -765,6 +799,60 @@ class Onnxifi(object):
             '/foxfire.v1.Onnxifi/RunGraph',
             foxfire__proto_dot_onnxifi__pb2.RunGraphRequest.SerializeToString,
             foxfire__proto_dot_onnxifi__pb2.Handle.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InitSequence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foxfire.v1.Onnxifi/InitSequence',
+            foxfire__proto_dot_onnxifi__pb2.InitSequenceRequest.SerializeToString,
+            foxfire__proto_dot_onnxifi__pb2.Handle.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseSequence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foxfire.v1.Onnxifi/ReleaseSequence',
+            foxfire__proto_dot_onnxifi__pb2.Handle.SerializeToString,
+            foxfire__proto_dot_onnxifi__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,15 +8,18 @@ from foxfire.forking import import_module
 if TYPE_CHECKING:
     from foxfire.operators.custom import register_operator
     from foxfire.report import NodeReport, PartitionReport, Report, Support
-    from foxfire.session import Session, check
+    from foxfire.session import Session, SessionSequence, check
+    from foxfire.state import Carried
     from foxfire.tracing import Trace, TraceLevel
 
 __all__ = [
+    "Carried",
     "FoxfireError",
     "NodeReport",
     "PartitionReport",
     "Report",
     "Session",
+    "SessionSequence",
     "Status",
     "Support",
     "Trace",
@@ -27,10 +30,12 @@ __all__ = [
 
 # Importing onnx takes over a second, which the client and `foxfire --help` must not pay.
 _HOMES = {
+    "Carried": "state",
     "NodeReport": "report",
     "PartitionReport": "report",
     "Report": "report",
     "Session": "session",
+    "SessionSequence": "session",
     "Support": "report",
     "Trace": "tracing",
     "TraceLevel": "tracing",

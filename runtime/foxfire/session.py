@@ -1,5 +1,6 @@
 """Running and checking a model in this process."""
 
+import math
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,12 +12,13 @@ import onnx
 from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import load
-from foxfire.host.manager import MAX_CALLERS, Batching, HostManager, shared_host
+from foxfire.host.manager import MAX_CALLERS, Batching, HostManager, Network, shared_host
 from foxfire.host.placing.plan import PlanSource, read_plan
 from foxfire.report import Report
+from foxfire.state import CarriedPairs, as_carried
 from foxfire.tracing import Trace
 
-__all__ = ["Session", "check"]
+__all__ = ["Session", "SessionSequence", "check"]
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -25,7 +27,8 @@ class Session:
     """A compiled model, which any number of threads may run at once.
 
     Sessions that name no `devices` share one device for each `backend` and number of `threads`. With `batching`,
-    calls that are waiting at the same time are computed together, if the model's rows are independent.
+    calls that are waiting at the same time are computed together, if the model's rows are independent. With
+    `carried` pairs the model keeps state from run to run, and is run through `open_sequence`.
     """
 
     def __init__(
@@ -37,11 +40,16 @@ class Session:
         devices: Sequence[str] | None = None,
         plan: PlanSource | os.PathLike[str] = None,
         batching: bool = False,
+        carried: CarriedPairs = (),
     ) -> None:
         host = _host(backend, threads, devices)
         name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
         self._network = host.add(
-            load(model), name=name, plan=read_plan(plan), batching=Batching() if batching else None
+            load(model),
+            name=name,
+            plan=read_plan(plan),
+            batching=Batching() if batching else None,
+            carried=as_carried(carried),
         )
         self._output_names = [spec.name for spec in self._network.outputs]
         self._release = weakref.finalize(self, self._network.release if devices is None else host.close)
@@ -85,9 +93,55 @@ class Session:
         outputs = network.execute(run)
         return list(map(outputs.__getitem__, output_names or self._output_names))
 
+    def open_sequence(self, initial: Mapping[str, Any] | None = None, *, room: int = 0) -> "SessionSequence":
+        """A stream of runs with a state of its own, which starts from `initial` for the carried inputs named there.
+
+        Each state that grows has `room` for so many positions from the start.
+        """
+        return SessionSequence(self, self._network, initial, room)
+
     def close(self) -> None:
         """Wait for the runs in progress and free the model, as collecting the Session would."""
         self._release()
+
+
+class SessionSequence:
+    """Its runs go one at a time, in order of arrival, and only one that succeeds changes its state."""
+
+    def __init__(self, session: Session, network: Network, initial: Mapping[str, Any] | None, room: int) -> None:
+        self._session, self._network = session, network  # Collecting the session would free the model.
+        self._sequence = network.open_sequence(initial, room=room, idle_seconds=math.inf)
+        self._close = weakref.finalize(self, network.close_sequence, self._sequence)
+        self._close.atexit = False
+
+    def __enter__(self) -> "SessionSequence":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        priority: int = 0,
+        timeout: float | None = None,
+        trace: Trace | None = None,
+    ) -> list[Any]:
+        """As `Session.run`, without the carried inputs."""
+        outputs = self._network.run(
+            input_feed, output_names, priority=priority, timeout=timeout, trace=trace, sequence=self._sequence
+        )
+        return [outputs[name] for name in output_names or outputs]
+
+    def get_state(self) -> dict[str, Any]:
+        """A copy of the state, by its inputs' names. Given to `open_sequence`, it resumes or forks this sequence."""
+        return self._sequence.read()
+
+    def close(self) -> None:
+        """Free the state, as collecting the sequence would. The runs in progress finish first."""
+        self._close()
 
 
 def check(

@@ -10,9 +10,10 @@ import pytest
 
 from foxfire import FoxfireError, Status
 from foxfire.graph.loader import load
-from foxfire.host.manager import Batching, Carried
+from foxfire.host.manager import Batching
 from foxfire.host.running import scheduler, turns
 from foxfire.host.running.batching import SteppedSequences
+from foxfire.state import Carried
 from tests.support.host import PATIENCE, model_of, wait_for
 
 DIGITS = np.arange(10, dtype=np.float32)

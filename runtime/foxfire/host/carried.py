@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,32 +13,33 @@ from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, publish
 from foxfire.host.binder import Binder, conform, list_names
 from foxfire.limits import check_tensor_size
-
-
-@dataclass(frozen=True, eq=False)
-class Carried:
-    """`output` is the `input` of a sequence's next run. Callers see neither, unless the output is `visible`.
-
-    A sequence starts from `initial`, or else from the input's default, or else from zeros. With `appends_along`, the
-    output holds only what the state gains along that axis. That need not be said of `output = Concat(input, new)`.
-    """
-
-    input: str
-    output: str
-    initial: Array | None = None
-    appends_along: int | None = None
-    visible: bool = False
+from foxfire.state import Carried
 
 
 @dataclass(frozen=True, eq=False)
 class StateSpec:
-    """A pair that has been checked against its model. `output` replaces the state, or is appended along `axis`."""
+    """A pair that has been checked against its model. `output` replaces the state, or is appended along `axis`.
+
+    If the model has the state's rows on `rows_axis`, it is kept with that axis first, and `declared` says so.
+    """
 
     input: str
     output: str
     declared: ValueType
     initial: Array
     axis: int | None
+    rows_axis: int = 0
+
+    def as_kept(self, value: Any) -> Any:
+        """Check a value that is in the model's own form."""
+        if not self.rows_axis:
+            return conform(value, self.declared)
+        shape = list(self.declared.shape or ())
+        shape.insert(self.rows_axis, shape.pop(0))
+        return np.moveaxis(conform(value, replace(self.declared, shape=tuple(shape))), self.rows_axis, 0)
+
+    def as_in_model(self, kept: Array) -> Array:
+        return np.moveaxis(kept, 0, self.rows_axis).copy() if self.rows_axis else kept
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,11 @@ class Carrying:
     states: tuple[StateSpec, ...] = ()
 
 
-def carry(function: Function, pairs: Sequence[Carried]) -> Carrying:
-    """Check the pairs, and have the graph give only the new part of each state that merely grows."""
+def carry(function: Function, pairs: Sequence[Carried], *, rows_first: bool = False) -> Carrying:
+    """Check the pairs, and have the graph give only the new part of each state that merely grows.
+
+    With `rows_first`, a state such as an LSTM's [layers, N, size] is kept as [N, layers, size], which can be batched.
+    """
     if not pairs:
         return Carrying(function, Binder(function.inputs, function.outputs, function.defaults))
     edited = copy_function(function)
@@ -66,6 +71,8 @@ def carry(function: Function, pairs: Sequence[Carried]) -> Carrying:
     inputs = [spec for spec in function.inputs if spec.name not in states]
     outputs = [spec for spec in function.outputs if spec.name not in hidden]
     defaults = {name: value for name, value in function.defaults.items() if name not in states}
+    if rows_first:
+        states = {name: _with_rows_first(state, edited.graph, _row_names(inputs)) for name, state in states.items()}
 
     needed = {spec.name for spec in outputs} | {state.output for state in states.values()}
     edited.graph.outputs[:] = [value for value in edited.graph.outputs if value.name in needed]
@@ -99,6 +106,35 @@ def _state_spec(pair: Carried, function: Function) -> StateSpec:
     return StateSpec(pair.input, output, declared, np.array(conform(initial, declared)), axis)
 
 
+def _with_rows_first(state: StateSpec, graph: ir.Graph, row_names: set[str]) -> StateSpec:
+    """It puts a Transpose behind the state's input, and one before its output."""
+    shape = state.declared.shape or ()
+    axes = [axis for axis, dim in enumerate(shape) if dim in row_names]
+    if state.axis is not None or len(axes) != 1 or axes == [0]:
+        return state
+    order = [*axes, *(axis for axis in range(len(shape)) if axis not in axes)]
+    kept_shape = tuple(shape[axis] for axis in order)
+    past, present = _named(graph.inputs, state.input, "input"), _named(graph.outputs, state.output, "output")
+    kept = ir.Value(name=state.input, type=past.type, shape=ir.Shape(kept_shape))
+    opening = ir.node("Transpose", [kept], {"perm": np.argsort(order).tolist()}, name=f"{state.input} as the model's")
+    closing = ir.node("Transpose", [present], {"perm": order}, name=f"{state.input} with rows first")
+    for node in (opening, closing):
+        node.outputs[0].name, node.outputs[0].type = node.name, past.type
+    graph.inputs[graph.inputs.index(past)] = kept
+    graph.append(closing)
+    graph.insert_before(graph[0], opening)
+    ir.convenience.replace_all_uses_with(past, opening.outputs[0], replace_graph_outputs=True)
+    graph.outputs.append(closing.outputs[0])
+    return replace(
+        state, output=str(closing.name), declared=replace(state.declared, shape=kept_shape), rows_axis=axes[0]
+    )
+
+
+def _row_names(inputs: Sequence[ValueSpec]) -> set[str]:
+    """What the inputs call their first axis."""
+    return {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)}
+
+
 def _named(values: Sequence[ir.Value], name: str, kind: str) -> ir.Value:
     known = {str(value.name): value for value in values}
     if name not in known:
@@ -126,7 +162,7 @@ def _zeros(declared: ValueType, growing_axis: int | None, others: Sequence[Value
     """One row, and nothing along the axis that grows. Any other dynamic size would be a guess."""
     if declared.shape is None:
         raise _bad_pair("its shape is not declared, so it needs an initial value")
-    row_names = {spec.shape[0] for spec in others if spec.shape and isinstance(spec.shape[0], str)}
+    row_names = _row_names(others)
     shape = []
     for axis, dim in enumerate(declared.shape):
         if isinstance(dim, int):

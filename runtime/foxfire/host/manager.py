@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from foxfire import system
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host.carried import Carried, Carrying, carry
+from foxfire.host.carried import Carrying, carry
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.devices.spec import parse_devices
 from foxfire.host.network import Network
@@ -22,9 +22,10 @@ from foxfire.host.running.run import Run, RunTarget
 from foxfire.host.running.scheduler import Scheduler
 from foxfire.host.running.sequence import RunSequence
 from foxfire.report import Report
+from foxfire.state import Carried
 from foxfire.tracing import Trace
 
-__all__ = ["Batching", "Carried", "HostManager", "Network", "Run", "RunSequence", "shared_host"]
+__all__ = ["Batching", "HostManager", "Network", "Run", "RunSequence", "shared_host"]
 
 MAX_QUEUE = 256
 MAX_HOST_QUEUE = 1024
@@ -109,7 +110,7 @@ class HostManager:
         token = object()
         try:
             self._loading.add(token)
-            carrying = carry(function, carried)
+            carrying = carry(function, carried, rows_first=isinstance(batching, Batching))
             placement = self._reserve(carrying.function, plan, token)
             partitions = [
                 CompiledPartition.compile(index, partition.piece.function, partition.devices, placement.packed)

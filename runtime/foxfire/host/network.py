@@ -138,6 +138,9 @@ class Network:
         lane, partitions = self.lane, list(self.lane.partitions)
         if lane.closed:
             raise lane.released_error()
+        if not isinstance(initial, Mapping | None):
+            message = f"initial must be a dict from names to values, got {type(initial).__name__}"
+            raise FoxfireError(Status.INVALID_VALUE, message)
         if not (isinstance(idle_seconds, Real) and idle_seconds > 0):
             raise FoxfireError(Status.INVALID_VALUE, f"idle_seconds must be above 0, got {idle_seconds!r}")
         if not (isinstance(room, Integral) and room >= 0):

@@ -7,10 +7,12 @@ from foxfire.descriptors import Descriptor, Quantization, Result
 from foxfire.onnxifi.constants import BackendInfo, BackendProperty, EventState, GraphProperty, LogLevel, Optimization
 from foxfire.onnxifi.library import Library as _Library
 from foxfire.onnxifi.options import ProcessOptions as _ProcessOptions
+from foxfire.state import Carried
 
 __all__ = [
     "BackendInfo",
     "BackendProperty",
+    "Carried",
     "Descriptor",
     "EventState",
     "GraphProperty",
@@ -30,10 +32,12 @@ __all__ = [
     "init_backend",
     "init_event",
     "init_graph",
+    "init_sequence",
     "release_backend",
     "release_backend_id",
     "release_event",
     "release_graph",
+    "release_sequence",
     "run_graph",
     "set_graph_io",
     "set_io_and_run",
@@ -63,6 +67,9 @@ run_graph = _library.run_graph
 set_io_and_run = _library.set_io_and_run
 get_current_batch_size = _library.get_current_batch_size
 release_graph = _library.release_graph
+
+init_sequence = _library.init_sequence
+release_sequence = _library.release_sequence
 
 init_event = _library.init_event
 signal_event = _library.signal_event

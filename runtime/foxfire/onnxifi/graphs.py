@@ -2,14 +2,16 @@
 
 import contextvars
 import logging
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from foxfire.descriptors import Inputs, Outputs, Result, value_bytes
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.manager import Network, Run
+from foxfire.host.manager import Network, Run, RunSequence
 from foxfire.host.running.run import check_seconds
 from foxfire.onnxifi.binding import Binding
 from foxfire.onnxifi.events import Event
@@ -30,6 +32,7 @@ class RunOptions:
     timeout: float | None = None
     trace: Trace | None = None
     on_prepared: Callable[[Run], None] | None = None  # Behind a fence, that is long after the launch.
+    sequence: RunSequence | None = None
 
 
 class Graph(Resource):
@@ -77,7 +80,12 @@ class Graph(Resource):
         """Read the inputs, and have the host check them."""
         inputs = binding.read(copy=not self._lends)
         run = self.network.prepare(
-            inputs, binding.output_names, priority=options.priority, timeout=options.timeout, trace=options.trace
+            inputs,
+            binding.output_names,
+            priority=options.priority,
+            timeout=options.timeout,
+            trace=options.trace,
+            sequence=options.sequence,
         )
         if options.on_prepared is not None:
             options.on_prepared(run)
@@ -124,6 +132,21 @@ class Graph(Resource):
     def _check_open(self) -> None:
         if self._closed:
             raise FoxfireError(Status.INVALID_GRAPH, "the graph has been released")
+
+
+class GraphSequence(Resource):
+    """The state of one stream of runs. It expires as handles do, so the host need not watch it."""
+
+    def __init__(self, graph: Graph, initial: Mapping[str, Any] | None, room: int) -> None:
+        super().__init__(graph)
+        self._network = graph.network
+        self.state = graph.network.open_sequence(initial, room=room, idle_seconds=math.inf)
+
+    def release(self) -> None:
+        self._network.close_sequence(self.state)
+
+    def abandon(self, cause: FoxfireError) -> None:
+        self.release()
 
 
 class RunEvent(Event):

@@ -16,12 +16,13 @@ from foxfire.onnxifi.backends import EXTENSIONS, InitializedBackend, backend_inf
 from foxfire.onnxifi.binding import Binding
 from foxfire.onnxifi.constants import EventState
 from foxfire.onnxifi.events import Event
-from foxfire.onnxifi.graphs import Graph, RunEvent, RunOptions
+from foxfire.onnxifi.graphs import Graph, GraphSequence, RunEvent, RunOptions
 from foxfire.onnxifi.handles import HandleLimits, HandleTable, Holdings
 from foxfire.onnxifi.options import Options
 from foxfire.onnxifi.quantized import Scales, find_scales
 from foxfire.onnxifi.weights import supply_weights
 from foxfire.report import Report
+from foxfire.state import CarriedPairs, as_carried
 from foxfire.tracing import Trace, trace_level
 
 _log = logging.getLogger("foxfire.onnxifi")
@@ -46,7 +47,10 @@ class Library:
         )
         self.graphs = HandleTable[Graph]("graph", Status.INVALID_GRAPH, "max_graphs", bounds.max_graphs, lifetime)
         self.events = HandleTable[Event]("event", Status.INVALID_EVENT, "max_events", bounds.max_events, lifetime)
-        self.tables: tuple[HandleTable[Any], ...] = (self.events, self.graphs, self.backends)
+        self.sequences = HandleTable[GraphSequence](
+            "sequence", Status.INVALID_STATE, "max_events", bounds.max_events, lifetime
+        )
+        self.tables: tuple[HandleTable[Any], ...] = (self.events, self.sequences, self.graphs, self.backends)
 
     def get_backend_ids(self) -> list[str]:
         """There is one, for all the devices together. It stays valid as long as the process runs."""
@@ -99,6 +103,7 @@ class Library:
         *,
         properties: Mapping[int, int] | None = None,
         plan: PlanSource = None,
+        carried: CarriedPairs = (),
     ) -> str:
         """Compile a model. `weights` is read one at a time, so it may be a generator. Every byte is copied."""
         owner, traced, plan = self._backend(backend), traces_every_run(properties or {}), parse_plan(plan)
@@ -106,7 +111,9 @@ class Library:
         with owner.pinned():
             function = supply_weights(load(model), weights, copy=not self._lends)
             scales = find_scales(function)
-            network = self._options.host.add(function, name=NETWORK_NAME, plan=plan, batching=owner.batching)
+            network = self._options.host.add(
+                function, name=NETWORK_NAME, plan=plan, batching=owner.batching, carried=as_carried(carried)
+            )
         graph = Graph(network, scales, self._holdings, lends=self._lends, backend=owner)
         graph.traces_every_run = traced
         if owner.logs_loads:
@@ -133,10 +140,11 @@ class Library:
         priority: int = 0,
         timeout: float | None = None,
         trace: bool | int = False,
+        sequence: str | None = None,
     ) -> str:
         """Return the output event of a run that reads its inputs and starts when `input_fence` fires."""
         target, fence = self.graphs.get(graph), self.events.get(input_fence) if input_fence else None
-        return self.launch(target, target.bound(), self.run_options(target, priority, timeout, trace), fence)
+        return self.launch(target, target.bound(), self.run_options(target, priority, timeout, trace, sequence), fence)
 
     def set_io_and_run(
         self,
@@ -147,10 +155,13 @@ class Library:
         priority: int = 0,
         timeout: float | None = None,
         trace: bool | int = False,
+        sequence: str | None = None,
     ) -> str:
         """Copy the inputs, queue a run and return its output event. The binding of `set_graph_io` is left as it is."""
         target = self.graphs.get(graph)
-        return self.launch(target, target.bind(inputs, outputs), self.run_options(target, priority, timeout, trace))
+        return self.launch(
+            target, target.bind(inputs, outputs), self.run_options(target, priority, timeout, trace, sequence)
+        )
 
     def get_current_batch_size(self, graph: str) -> int:
         """The first dimension of the first input of the graph's latest run."""
@@ -161,6 +172,19 @@ class Library:
     def release_graph(self, graph: str) -> None:
         """Block until the graph's runs have finished, those behind an input fence too, and free it."""
         self.graphs.pop(graph).release().wait()
+
+    def init_sequence(self, graph: str, initial: Mapping[str, Any] | None = None, *, room: int = 0) -> str:
+        """A state for runs to carry, which starts from `initial` for the carried inputs named there."""
+        sequence = GraphSequence(self.graphs.get(graph), initial, room)
+        try:
+            return self.sequences.add(sequence)
+        except FoxfireError:
+            sequence.release()
+            raise
+
+    def release_sequence(self, sequence: str) -> None:
+        """Its state is freed once its queued runs have finished. Those still behind a fence will be refused."""
+        self.sequences.pop(sequence).release()
 
     def init_event(self, backend: str) -> str:
         return self.events.add(Event(self._backend(backend)))
@@ -191,11 +215,14 @@ class Library:
 
     # The rest is shared with the gRPC service.
 
-    def run_options(self, graph: Graph, priority: int, timeout: float | None, trace: bool | int) -> RunOptions:
+    def run_options(
+        self, graph: Graph, priority: int, timeout: float | None, trace: bool | int, sequence: str | None
+    ) -> RunOptions:
+        state = self.sequences.get(sequence).state if sequence else None
         if not trace and not graph.traces_every_run:
-            return RunOptions(priority, timeout)
+            return RunOptions(priority, timeout, sequence=state)
         level = self._options.trace_level if trace is True or not trace else trace_level(trace)
-        return RunOptions(priority, timeout, Trace(level))
+        return RunOptions(priority, timeout, Trace(level), sequence=state)
 
     def launch(self, graph: Graph, binding: Binding, options: RunOptions, fence: Event | None = None) -> str:
         event = RunEvent(graph, binding, options)

@@ -68,7 +68,12 @@ class OnnxifiCalls:
     def InitGraph(self, upload: Upload, visit: Visit) -> Any:
         options = upload.options()
         handle = self._library.init_graph(
-            options.backend, upload.model(), upload.weights(), properties=options.properties, plan=options.plan or None
+            options.backend,
+            upload.model(),
+            upload.weights(),
+            properties=options.properties,
+            plan=options.plan or None,
+            carried=[messages.read_carried(each) for each in options.carried],
         )
         graph = self._library.graphs.get(handle)
         if visit.left:  # Nobody will ever have the handle.
@@ -107,6 +112,13 @@ class OnnxifiCalls:
         visit.count_in(self._repository.other_runs)
         fence = self._library.events.get(request.input_fence) if request.input_fence else None
         return self._launch(graph, graph.bound(), self._options(graph, request.options), fence, visit)
+
+    def InitSequence(self, request: Any, visit: Visit) -> Any:
+        initial = {name: messages.read_value(value) for name, value in request.initial.items()}
+        return self._handle(self._library.init_sequence(request.graph, initial, room=request.room))
+
+    def ReleaseSequence(self, request: Any, visit: Visit) -> None:
+        self._library.release_sequence(request.handle)
 
     def InitEvent(self, request: Any, visit: Visit) -> Any:
         return self._handle(self._library.init_event(request.handle))
@@ -182,7 +194,9 @@ class OnnxifiCalls:
 
     def _options(self, graph: Graph, options: Any) -> RunOptions:
         trace = options.trace and (options.trace_level or True)
-        return self._library.run_options(graph, options.priority, options.timeout_ms / 1000 or None, trace)
+        return self._library.run_options(
+            graph, options.priority, options.timeout_ms / 1000 or None, trace, options.sequence
+        )
 
     def _handle(self, handle: str) -> Any:
         return pb.Handle(handle=handle, lifetime_seconds=self._settings.handle_seconds)

@@ -23,7 +23,7 @@ from foxfire_server.repository.manager import Repository
 SERVICE_NAME: str = SERVICE.full_name
 
 _LOADING = frozenset(["InitGraph", "GetBackendCompatibility", "SetOption"])
-_NEW_WORK = frozenset(["Run", "SetIOAndRun", "RunGraph", "InitGraph", "InitEvent"])
+_NEW_WORK = frozenset(["Run", "SetIOAndRun", "RunGraph", "InitGraph", "InitSequence", "InitEvent"])
 _COLLECT_SECONDS = 1.0  # How long a stopping server gives clients to ask for results that are ready.
 
 

@@ -9,8 +9,9 @@ from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.loader import load
-from foxfire.host.manager import Batching, Carried, HostManager, Network
+from foxfire.host.manager import Batching, HostManager, Network
 from foxfire.host.running.run import RunTarget
+from foxfire.state import Carried
 from foxfire_proto.open_inference import messages
 from foxfire_server.checking import divergence
 from foxfire_server.checking.samples import sample_inputs

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host.carried import Carried, carry
+from foxfire.host.carried import carry
+from foxfire.state import Carried
 from foxfire_proto.open_inference import messages
 from foxfire_server.repository import completion, layout, sequencing
 from foxfire_server.repository import config as configs

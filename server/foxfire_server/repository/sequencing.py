@@ -9,7 +9,7 @@ from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.host.binder import Binder
-from foxfire.host.carried import Carried
+from foxfire.state import Carried
 from foxfire_proto import codec
 from foxfire_server.repository.completion import datatype_of
 from foxfire_server.repository.config import Config

@@ -10,6 +10,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from foxfire.dtypes import Array, describe_tensor
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.binder import conform, list_names
@@ -17,7 +19,7 @@ from foxfire.host.carried import StateSpec
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.running.itinerary import CompiledPartition
 from foxfire.limits import LIMITS, check_tensor_size
-from foxfire.values import DeviceTensor, PlacedValue, Tensor, move, view_along
+from foxfire.values import PlacedValue, Tensor, move, to_host, view_along
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,7 @@ class RunSequence:
             raise FoxfireError(Status.INVALID_NAME, message)
         for spec in self.specs:
             try:
-                value = conform(initial.get(spec.input, spec.initial), spec.declared)
+                value = spec.as_kept(initial.get(spec.input, spec.initial))
                 self._staged[spec.input] = self._copy_of(spec, value, room, leave_working=True)
             except FoxfireError as error:
                 raise error.within(f"carried input {spec.input!r}") from None
@@ -80,12 +82,9 @@ class RunSequence:
 
     def read(self) -> dict[str, Array]:
         """A copy on the host of the state as the last successful run left it, by the inputs' names."""
-        if not (values := self.values()):
+        if not (values := self.values()) and self.end_cause is not None:
             raise FoxfireError(Status.INVALID_STATE, str(self.end_cause))
-        return {
-            name: value.memory.download(value) if isinstance(value, DeviceTensor) else value.copy()
-            for name, value in values.items()
-        }
+        return {spec.input: spec.as_in_model(np.array(to_host(values[spec.input]))) for spec in self.specs}
 
     def stage(self, outputs: Mapping[str, PlacedValue], owned: Container[str]) -> None:
         """Keep what `outputs` give for the state. Those that are `owned` have no other owner, and need no copy."""

@@ -10,8 +10,9 @@ import numpy as np
 from foxfire.analysis.interface import DecoderInterface
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
-from foxfire.host.manager import Batching, Carried, HostManager, Run
+from foxfire.host.manager import Batching, HostManager, Run
 from foxfire.passes.decoders.head import keep_last_position
+from foxfire.state import Carried
 
 # During a step a cache may exist three times: as it was, as the backend reads it, and extended.
 _COPIES = 3
