@@ -74,6 +74,21 @@ def test_a_prompt_stays_whole_if_its_length_changes_its_first_tokens(new_host):
     assert_generates(decoder, model, [290])
 
 
+def test_caches_may_be_of_another_type_outside(new_host):
+    model, narrowed = (tiny_decoder("group query") for _ in range(2))
+    graph = narrowed.graph
+    for value in (each for each in (*graph.input, *graph.output) if "." in each.name):
+        inner, value.name = value.name, f"{value.name}.outer"
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+        if inner.startswith("past"):
+            graph.node.insert(0, onnx.helper.make_node("Cast", [value.name], [inner], to=onnx.TensorProto.FLOAT))
+        else:
+            graph.node.append(onnx.helper.make_node("Cast", [inner], [value.name], to=onnx.TensorProto.FLOAT16))
+    decoder = Decoder(new_host(), load(narrowed), name="tiny")
+    assert decoder.is_packed
+    assert_generates(decoder, model, [18])
+
+
 def test_a_cache_of_its_windows_size_is_made_to_grow(new_host):
     model, bounded = (tiny_decoder("group query", window=9) for _ in range(2))
     for node in bounded.graph.node:

@@ -211,7 +211,9 @@ def _table_length(function: Function, names: set[str]) -> int | None:
 
 
 def _may_see_ahead(function: Function, positions: set[str]) -> bool:
-    """Whether a token's result may depend on how many follow it: through a branch, or the greatest position."""
-    nodes = (node for graph in all_graphs(function.graph) for node in graph)
-    has_branch = any((node.domain, node.op_type) == ("", "If") for node in nodes)
-    return has_branch or any(operator_of(node).has(Trait.REDUCTION) for node, _ in _readers(function, positions))
+    """Whether a token's result may depend on later ones: by a branch, a shared scale or the greatest position."""
+    for node in (node for graph in all_graphs(function.graph) for node in graph):
+        record = operator_of(node)
+        if (node.domain, node.op_type) == ("", "If") or (record.has(Trait.ROUNDING) and record.batch_axes is None):
+            return True
+    return any(operator_of(node).has(Trait.REDUCTION) for node, _ in _readers(function, positions))

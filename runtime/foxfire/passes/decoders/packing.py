@@ -28,9 +28,10 @@ from foxfire.passes.decoders.head import keep_all_positions, pick_before_head
 from foxfire.passes.decoders.probing import LONGEST_CONTEXT, Probe, UnpackableError
 from foxfire.passes.decoders.sight import causal_reach
 from foxfire.passes.decoders.splicing import Splicer
-from foxfire.passes.driver import is_operator, producer
+from foxfire.passes.driver import is_operator
 
 _INT64 = ir.DataType.INT64
+_FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT)
 op = Builder(23)
 
 
@@ -142,16 +143,24 @@ def _check_caches(function: Function, interface: DecoderInterface, attentions: S
     """Each state must be the past of an attention, and come back whole with the new tokens behind it."""
     extended: dict[str | None, ir.Value] = {}
     for found in attentions:
-        if found.past is None or found.present is None or not all(each.is_graph_input() for each in found.past):
+        pasts = [_uncast(each) for each in found.past or ()]
+        if found.present is None or not pasts or not all(each.is_graph_input() for each in pasts):
             raise UnpackableError(f"the attention before {found.result.name!r} has no plain cache")
-        extended |= {past.name: present for past, present in zip(found.past, found.present, strict=True)}
-    outputs: dict[str | None, ir.Value | None] = {value.name: value for value in function.graph.outputs}
+        extended |= {past.name: _uncast(present) for past, present in zip(pasts, found.present, strict=True)}
+    outputs = {value.name: value for value in function.graph.outputs}
     for state in interface.states:
-        output = outputs[state.output]
-        while copy := producer(output, "Identity"):
-            output = copy.inputs[0]
-        if extended.get(state.input) is not output:
+        if extended.get(state.input) is not _uncast(outputs[state.output]):
             raise UnpackableError(f"input {state.input!r} is not the cache of an attention that is recognised")
+
+
+def _uncast(value: ir.Value) -> ir.Value:
+    """A float16 model may take and give its caches in float32."""
+    while (node := value.producer()) is not None and node.inputs and (source := node.inputs[0]) is not None:
+        is_float_cast = is_operator(node, "Cast") and node.attributes.get_int("to") in _FLOATS
+        if not (is_float_cast or is_operator(node, "Identity")):
+            break
+        value = source
+    return value
 
 
 def _table_rows(table: ir.Value) -> int:
