@@ -53,5 +53,9 @@ def constant_view(
     return View.over(buffer, dtype, shape, order)
 
 
+def view_of_array(array: Array) -> View:
+    return constant_view(array.dtype.name, array.shape, lambda: array)
+
+
 def filled(dtype: str, shape: Sequence[Dim], number: float) -> View:
     return constant_view(dtype, shape, lambda: np.full(shape, number, dtype))

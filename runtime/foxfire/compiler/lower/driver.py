@@ -20,6 +20,7 @@ from foxfire.compiler.lower.fusion import Group, Reader, fuse
 from foxfire.compiler.lower.rules import (  # noqa: F401
     block_lookups,
     elementwise,
+    features,
     lookups,
     movement,
     quantization,

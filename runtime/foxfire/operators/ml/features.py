@@ -9,6 +9,7 @@ import onnx_ir as ir
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.symbolic import product
+from foxfire.limits import LIMITS
 from foxfire.operators.kit.arrays import check_choice, full, invalid_value, mismatch, zero_of
 from foxfire.operators.kit.axes import (
     OPAQUE,
@@ -28,6 +29,9 @@ from foxfire.operators.traits import Role, Trait
 
 _ATTRIBUTE_TYPES = {"strings": object, "int64s": np.int64, "floats": np.float32, "tensor": None}
 _DEFAULTS = {"O": ("default_string", "_Unused"), "i": ("default_int64", -1), "f": ("default_float", -0.0)}
+# Small maps are made three times as fast by copying a blank one, and filling in a label at a time.
+_FEW_LABELS = 16
+_FEW_CATEGORIES = 64
 
 
 def _finder(keys: Array) -> Transform:
@@ -46,17 +50,19 @@ def _finder(keys: Array) -> Transform:
     return find
 
 
-def _mapping(keys: Array, values: Array, attributes: dict[str, Any]) -> Transform:
-    check_parallel(keys=keys, values=values)
-    default = attributes.get("default_tensor", attributes.get(*_DEFAULTS[values.dtype.kind]))
-    find, table = _finder(keys), np.concatenate([values, np.array(default, values.dtype).reshape(1)])
+class Translation:
+    """Gives each element the value of its key. The last of `values` is for those that have none."""
 
-    def apply(x: Array) -> Array:
-        if (x.dtype == object) != (keys.dtype == object):
+    def __init__(self, keys: Array, values: Array, attributes: dict[str, Any]) -> None:
+        check_parallel(keys=keys, values=values)
+        default = attributes.get("default_tensor", attributes.get(*_DEFAULTS[values.dtype.kind]))
+        self.keys, self.values = keys, np.concatenate([values, np.array(default, values.dtype).reshape(1)])
+        self._find = _finder(keys)
+
+    def __call__(self, x: Array) -> Array:
+        if x.dtype.hasobject != self.keys.dtype.hasobject:
             raise FoxfireError(Status.MISMATCHING_DATATYPE, "the input and the keys must both be strings, or neither")
-        return table[find(x).ravel()].reshape(x.shape)
-
-    return apply
+        return self.values[self._find(x)] if x.ndim else self.values[self._find(x.ravel())].reshape(())
 
 
 def _listed(attributes: dict[str, Any], role: str) -> Array:
@@ -67,12 +73,12 @@ def _listed(attributes: dict[str, Any], role: str) -> Array:
 
 
 def label_encoder(**attributes: Any) -> Transform:
-    return _mapping(_listed(attributes, "keys"), _listed(attributes, "values"), attributes)
+    return Translation(_listed(attributes, "keys"), _listed(attributes, "values"), attributes)
 
 
 def category_mapper(*, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), **defaults: Any) -> Transform:
     integers, strings = np.array(cats_int64s, np.int64), np.array(cats_strings, object)
-    encode, decode = _mapping(strings, integers, defaults), _mapping(integers, strings, defaults)
+    encode, decode = Translation(strings, integers, defaults), Translation(integers, strings, defaults)
     return lambda x: encode(x) if x.dtype == object else decode(x)
 
 
@@ -114,14 +120,18 @@ operator(
 
 def one_hot_encoder(*, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1) -> Transform:
     categories = class_labels(cats_int64s, cats_strings)
-    find = _finder(categories)
+    find, count = _finder(categories), len(categories)
+    # A row for each category, and a last one of zeros.
+    codes = np.eye(count + 1, count, dtype=np.float32) if count <= _FEW_CATEGORIES else None
 
     def encode(x: Array) -> Array:
-        y = full((x.size, len(categories)), 0, np.dtype(np.float32))
-        places = find(x.ravel() if x.dtype == object else x.astype(np.int64).ravel())
+        places = find(x if x.dtype.hasobject else x.astype(np.int64))
+        if not zeros and places.min(initial=0) < 0:
+            raise invalid_value(f"{x[places < 0].tolist()[0]!r} is not a known category")
+        if codes is not None and places.size * codes.strides[0] <= LIMITS.max_tensor_bytes:
+            return codes.take(places, 0)
+        y, places = full((x.size, len(categories)), 0, np.dtype(np.float32)), places.ravel()
         known = places >= 0
-        if not zeros and not known.all():
-            raise invalid_value(f"{x.ravel()[~known].tolist()[0]!r} is not a known category")
         y[known, places[known]] = 1
         return y.reshape(*x.shape, len(categories))
 
@@ -317,10 +327,19 @@ def zip_map(
     *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> Callable[[Array], list[dict[Any, float]]]:
     labels = class_labels(classlabels_int64s, classlabels_strings).tolist()
+    blank = dict.fromkeys(labels, 0.0)
 
     def zipped(x: Array) -> list[dict[Any, float]]:
-        check_shape("X", as_rows(x), None, len(labels))
-        return [dict(zip(labels, row, strict=True)) for row in as_rows(x).tolist()]
+        if x.shape[1:] != (len(labels),):
+            x = as_rows(x)
+            check_shape("X", x, None, len(labels))
+        if len(x) <= len(labels) or len(labels) > _FEW_LABELS:
+            return [dict(zip(labels, row, strict=False)) for row in x.tolist()]
+        maps = [blank.copy() for _ in range(len(x))]
+        for label, scores in zip(labels, x.T.tolist(), strict=True):
+            for each, score in zip(maps, scores, strict=True):
+                each[label] = score
+        return maps
 
     return zipped
 

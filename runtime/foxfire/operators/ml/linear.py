@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,8 +16,7 @@ from foxfire.operators.kit.axes import example_axis
 from foxfire.operators.kit.checks import check_parallel, check_shape
 from foxfire.operators.kit.shapes import ShapeSite, rows_and_features
 from foxfire.operators.ml.scores import (
-    Classifier,
-    Transform,
+    TRANSFORMS,
     as_matrix,
     as_rows,
     attribute_length,
@@ -24,12 +24,14 @@ from foxfire.operators.ml.scores import (
     class_count,
     class_labels,
     output_labels_and_scores,
-    score_transform,
+    transformed,
 )
 from foxfire.operators.numeric.linalg import matmul
 from foxfire.operators.record import ML, operator
 
-_LEAST_PROBABILITY = 1e-7
+LEAST_PROBABILITY = 1e-7
+# Where libsvm stops to couple probabilities: at this error over the number of classes, or after so many rounds.
+COUPLING_ERROR, COUPLING_ROUNDS = 0.005, 100
 
 
 def _products(x: Array, vectors: Array) -> Array:
@@ -38,18 +40,33 @@ def _products(x: Array, vectors: Array) -> Array:
     return matmul(rows.astype(np.float64), vectors.T)
 
 
-def _affine(coefficients: Sequence[float], intercepts: Sequence[float], count: int) -> Transform:
-    weights = as_matrix("coefficients", coefficients, count)
-    offsets = np.array(intercepts or [0.0] * count)
-    check_parallel(intercepts=offsets, targets=weights)
-    return lambda x: _products(x, weights) + offsets
+@dataclass(frozen=True)
+class LinearModel:
+    """The transform of a score for each row of `weights`. A classifier, which has `labels`, first gives the winner."""
+
+    weights: Array
+    offsets: Array
+    transform: str
+    labels: Array | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("post_transform", self.transform, TRANSFORMS)
+        check_parallel(intercepts=self.offsets, targets=self.weights)
+
+    def scores(self, x: Array) -> Array:
+        return _products(x, self.weights) + self.offsets
+
+    def __call__(self, x: Array) -> Array | tuple[Array, Array]:
+        scores = self.scores(x)
+        y = transformed(self.transform, scores)
+        return y if self.labels is None else (self.labels[scores.argmax(1)], y)
 
 
 def linear_regressor(
     *, coefficients: Sequence[float], intercepts: Sequence[float] = (), post_transform: str = "NONE", targets: int = 1
-) -> Transform:
-    score, finish = _affine(coefficients, intercepts, targets), score_transform(post_transform)
-    return lambda x: finish(score(x))
+) -> LinearModel:
+    weights = as_matrix("coefficients", coefficients, targets)
+    return LinearModel(weights, np.array(intercepts or [0.0] * targets), post_transform)
 
 
 def _rows(site: ShapeSite, numbers: str, vectors: int) -> Dim:
@@ -82,16 +99,14 @@ def linear_classifier(
     intercepts: Sequence[float] = (),
     multi_class: int = 0,
     post_transform: str = "NONE",
-) -> Classifier:
-    labels, finish = class_labels(classlabels_ints, classlabels_strings), score_transform(post_transform)
-    one_margin = len(labels) == 2 and len(intercepts) == 1
-    score = _affine(coefficients, intercepts, 1 if one_margin else len(labels))
-
-    def classify(x: Array) -> tuple[Array, Array]:
-        scores = both_signs(score(x)) if one_margin else score(x)
-        return labels[scores.argmax(1)], finish(scores)
-
-    return classify
+) -> LinearModel:
+    labels = class_labels(classlabels_ints, classlabels_strings)
+    has_one_margin = len(labels) == 2 and len(intercepts) == 1
+    weights = as_matrix("coefficients", coefficients, 1 if has_one_margin else len(labels))
+    offsets = np.array(intercepts or [0.0] * len(labels))
+    if has_one_margin:
+        weights, offsets = np.concatenate([-weights, weights]), np.concatenate([-offsets, offsets])
+    return LinearModel(weights, offsets, post_transform, labels)
 
 
 def _linear_classifier_shape(site: ShapeSite) -> None:
@@ -111,22 +126,44 @@ operator(
 )
 
 
-def _similarity(vectors: Array, kernel_type: str, kernel_params: Sequence[float]) -> Transform:
+@dataclass(frozen=True)
+class Similarity:
     """The kernel function between each row and each support vector."""
+
+    vectors: Array
+    kind: str
+    gamma: float
+    offset: float
+    degree: float
+
+    def __call__(self, x: Array) -> Array:
+        products = _products(x, self.vectors)
+        if self.kind == "RBF":
+            own = np.square(as_rows(x), dtype=np.float64).sum(1, keepdims=True)
+            return np.exp(-self.gamma * np.maximum(own - 2 * products + np.square(self.vectors).sum(1), 0))
+        if self.kind == "LINEAR":
+            return products
+        scaled = self.gamma * products + self.offset
+        return scaled**self.degree if self.kind == "POLY" else np.tanh(scaled)
+
+
+def _similarity(vectors: Sequence[float], count: int, kernel_type: str, kernel_params: Sequence[float]) -> Similarity:
     check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     gamma, offset, degree = kernel_params or (0, 0, 0)
-    squares = np.square(vectors).sum(1)
+    return Similarity(as_matrix("support_vectors", vectors, count), kernel_type, gamma, offset, degree)
 
-    def similarity(x: Array) -> Array:
-        products = _products(x, vectors)
-        if kernel_type == "RBF":
-            own = np.square(as_rows(x), dtype=np.float64).sum(1, keepdims=True)
-            return np.exp(-gamma * np.maximum(own - 2 * products + squares, 0))
-        if kernel_type == "LINEAR":
-            return products
-        return (gamma * products + offset) ** degree if kernel_type == "POLY" else np.tanh(gamma * products + offset)
 
-    return similarity
+@dataclass(frozen=True)
+class SvmRegressor:
+    """A linear model of the similarities, or without them of the features. `one_class` keeps only a score's sign."""
+
+    similarity: Similarity | None
+    linear: LinearModel
+    one_class: bool
+
+    def __call__(self, x: Array) -> Array:
+        scores = self.linear.scores(self.similarity(x) if self.similarity else x)
+        return transformed(self.linear.transform, np.where(scores > 0, 1.0, -1.0) if self.one_class else scores)
 
 
 def svm_regressor(
@@ -139,17 +176,10 @@ def svm_regressor(
     post_transform: str = "NONE",
     rho: Sequence[float] = (),
     support_vectors: Sequence[float] = (),
-) -> Transform:
-    score, finish = _affine(coefficients, rho, 1), score_transform(post_transform)
-    features: Transform = as_rows
-    if n_supports:
-        features = _similarity(as_matrix("support_vectors", support_vectors, n_supports), kernel_type, kernel_params)
-
-    def regress(x: Array) -> Array:
-        scores = score(features(x))
-        return finish(np.where(scores > 0, 1.0, -1.0) if one_class else scores)
-
-    return regress
+) -> SvmRegressor:
+    linear = linear_regressor(coefficients=coefficients, intercepts=rho, post_transform=post_transform)
+    similarity = _similarity(support_vectors, n_supports, kernel_type, kernel_params) if n_supports else None
+    return SvmRegressor(similarity, linear, bool(one_class))
 
 
 def _svm_regressor_shape(site: ShapeSite) -> None:
@@ -171,10 +201,10 @@ def _couple(wins: Array) -> Array:
     q = -wins * wins.swapaxes(1, 2)
     q[:, np.arange(classes), np.arange(classes)] = np.square(wins).sum(1)
     result, unsettled = np.full((rows, classes), 1 / classes), np.arange(rows)
-    for _ in range(max(100, classes)):
+    for _ in range(max(COUPLING_ROUNDS, classes)):
         p = result[unsettled]
         qp = np.einsum("rij,rj->ri", q, p)
-        moving = np.abs(qp - (p * qp).sum(1, keepdims=True)).max(1) >= 0.005 / classes
+        moving = np.abs(qp - (p * qp).sum(1, keepdims=True)).max(1) >= COUPLING_ERROR / classes
         unsettled, p, q = unsettled[moving], p[moving], q[moving]
         if not len(unsettled):
             break
@@ -184,6 +214,48 @@ def _couple(wins: Array) -> Array:
             p /= p.sum(1, keepdims=True)
         result[unsettled] = p
     return result
+
+
+@dataclass(frozen=True)
+class SvmClassifier:
+    """Each pair of classes has a margin, which favours the first, and the class that wins most pairs is chosen.
+
+    `owned` are each class's support vectors, and `duals[j]` weighs them against the j-th of the other classes.
+    With `slopes` and `shifts`, which turn margins into chances, the scores are the classes' probabilities.
+    """
+
+    similarity: Similarity
+    owned: list[slice]
+    duals: Array
+    offsets: Array
+    slopes: Array
+    shifts: Array
+    transform: str
+    labels: Array
+
+    def by_pair(self, rows: Array) -> Array:
+        """For rows of one number for each support vector, each pair's weighted sum."""
+        first, second = np.triu_indices(len(self.labels), 1)
+        shares = np.stack([rows[:, own] @ self.duals[:, own].T for own in self.owned], 1)
+        return shares[:, first, second - 1] + shares[:, second, first]
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        similar, classes = self.similarity(x), len(self.labels)
+        check_tensor_size((len(similar), classes, classes), 8)
+        margins = self.by_pair(similar) + self.offsets
+        if self.slopes.size:
+            chances = sigmoid(-(margins * self.slopes + self.shifts))
+            scores = _couple(_contests(np.clip(chances, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY), classes))
+        else:
+            scores = both_signs(margins) if classes == 2 else margins
+        return self.labels[_contests(margins > 0, classes).sum(2).argmax(1)], transformed(self.transform, scores)
+
+
+def _contests(chances: Array, classes: int) -> Array:
+    first, second = np.triu_indices(classes, 1)
+    wins = np.zeros((len(chances), classes, classes))
+    wins[:, first, second], wins[:, second, first] = chances, 1.0 - chances
+    return wins
 
 
 def svm_classifier(
@@ -199,8 +271,9 @@ def svm_classifier(
     prob_b: Sequence[float] = (),
     support_vectors: Sequence[float] = (),
     vectors_per_class: Sequence[int] = (),
-) -> Classifier:
-    labels, finish = class_labels(classlabels_ints, classlabels_strings), score_transform(post_transform)
+) -> LinearModel | SvmClassifier:
+    check_choice("post_transform", post_transform, TRANSFORMS)
+    labels = class_labels(classlabels_ints, classlabels_strings)
     classes = len(labels)
     if not sum(vectors_per_class):
         return linear_classifier(
@@ -219,34 +292,16 @@ def svm_classifier(
         or len(coefficients) != (classes - 1) * sum(vectors_per_class)
     ):
         raise FoxfireError(Status.INVALID_MODEL, f"rho, prob_a or coefficients do not fit {classes} classes")
-    vectors = as_matrix("support_vectors", support_vectors, sum(vectors_per_class))
-    similarity, duals = (
-        _similarity(vectors, kernel_type, kernel_params),
+    return SvmClassifier(
+        _similarity(support_vectors, sum(vectors_per_class), kernel_type, kernel_params),
+        [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(vectors_per_class)])],
         as_matrix("coefficients", coefficients, classes - 1),
+        np.array(rho),
+        np.array(prob_a),
+        np.array(prob_b),
+        post_transform,
+        labels,
     )
-    owned = [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(vectors_per_class)])]
-    first, second = np.triu_indices(classes, 1)
-
-    def classify(x: Array) -> tuple[Array, Array]:
-        similar = similarity(x)
-        check_tensor_size((len(similar), classes, classes), 8)
-        # shares[row, i, j] comes from class i's vectors, against the j-th of the other classes.
-        shares = np.stack([similar[:, own] @ duals[:, own].T for own in owned], 1)
-        margins = shares[:, first, second - 1] + shares[:, second, first] + rho
-
-        def contests(chances: Array) -> Array:
-            wins = np.zeros((len(margins), classes, classes))
-            wins[:, first, second], wins[:, second, first] = chances, 1.0 - chances
-            return wins
-
-        if prob_a:
-            chances = np.clip(sigmoid(-(margins * prob_a + prob_b)), _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
-            scores = _couple(contests(chances))
-        else:
-            scores = both_signs(margins) if classes == 2 else margins
-        return labels[contests(margins > 0).sum(2).argmax(1)], finish(scores)
-
-    return classify
 
 
 def _svm_classifier_shape(site: ShapeSite) -> None:

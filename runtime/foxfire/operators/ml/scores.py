@@ -11,13 +11,11 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.forking import import_module
 from foxfire.graph.symbolic import Dim
 from foxfire.operators.elementwise.activations import sigmoid
-from foxfire.operators.kit.arrays import check_choice
 from foxfire.operators.kit.checks import check_rank
 from foxfire.operators.kit.shapes import ShapeSite
 from foxfire.operators.numeric.softmax import softmax
 
 Transform: TypeAlias = Callable[[Array], Array]
-Classifier: TypeAlias = Callable[[Array], tuple[Array, Array]]
 
 
 def _softmax_of_nonzero(scores: Array) -> Array:
@@ -39,9 +37,8 @@ TRANSFORMS: dict[str, Transform] = {
 }
 
 
-def score_transform(name: str) -> Transform:
-    check_choice("post_transform", name, TRANSFORMS)
-    return lambda scores: np.asarray(TRANSFORMS[name](scores), np.float32)
+def transformed(name: str, scores: Array) -> Array:
+    return np.asarray(TRANSFORMS[name](scores), np.float32)
 
 
 def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
@@ -52,7 +49,7 @@ def class_labels(integers: Sequence[int], strings: Sequence[str]) -> Array:
 
 def as_rows(x: Array) -> Array:
     check_rank("X", x, 1, 2)
-    return np.atleast_2d(x)
+    return x if x.ndim == 2 else x[None]
 
 
 def as_matrix(name: str, values: Sequence[float], rows: int) -> Array:

@@ -1,4 +1,4 @@
-"""Keeps strings out of a classifier, so that a backend without them can still run its trees."""
+"""Keeps strings out of a classifier, so that a backend without them can still compute its scores."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,14 +8,15 @@ from foxfire.graph.tensors import constant_tensor
 from foxfire.passes.driver import Replacement, Rewriter, rule
 
 
-@rule("TreeEnsembleClassifier", domain="ai.onnx.ml")
+@rule("TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier", domain="ai.onnx.ml")
 def number_labels(node: ir.Node, rewriter: Rewriter) -> Replacement:
     """A classifier with string labels -> Gather(the strings, the same classifier with labels 0, 1, ...)."""
     strings = node.attributes.get_strings("classlabels_strings")
-    if not strings or "classlabels_int64s" in node.attributes or "" not in rewriter.function.model.opset_imports:
+    integers = "classlabels_int64s" if node.op_type == "TreeEnsembleClassifier" else "classlabels_ints"
+    if not strings or integers in node.attributes or "" not in rewriter.function.model.opset_imports:
         return None
     kept = [each for name, each in node.attributes.items() if name != "classlabels_strings"]
-    numbers = ir.AttrInt64s("classlabels_int64s", range(len(strings)))
+    numbers = ir.AttrInt64s(integers, range(len(strings)))
     numbered = ir.Node(node.domain, node.op_type, node.inputs, [*kept, numbers], num_outputs=2, version=node.version)
     labels = constant(constant_tensor(np.array(strings, object)))
     return [ir.node("Gather", [labels, numbered.outputs[0]]).outputs[0], numbered.outputs[1]]

@@ -1,14 +1,11 @@
 """Tree ensembles."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from foxfire.backends.cpu.codegen.forests import BRANCH, SCORE_BYTES, TREES_AT_ONCE, VOTE, Trees, walk_forest
-from foxfire.backends.cpu.lowering.emitter import CpuEmitter
+from foxfire.backends.cpu.lowering.scores import score_transform
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.compiler.ir.buffers import Address, Constant
-from foxfire.compiler.ir.terms import apply, load
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import Standalone, require
 from foxfire.dtypes import Array
@@ -42,25 +39,13 @@ def _packed(forest: Forest, feature_bytes: int) -> Trees:
     return Trees._make([_stored(roots), len(roots), *map(_stored, (branches, starts, votes)), forest.aggregate])
 
 
-def _softmax(emitter: CpuEmitter, scores: View) -> View:
-    weights = apply("exp", load(scores) - load(emitter.reduce("row_max", load(scores), scores.shape, [1])))
-    return emitter.compute(weights / load(emitter.reduce("row_sum", weights, scores.shape, [1])), scores.shape)
-
-
-_TRANSFORMS: dict[str, Callable[[CpuEmitter, View], View]] = {
-    "NONE": lambda emitter, scores: scores,
-    "SOFTMAX": _softmax,
-    "LOGISTIC": lambda emitter, scores: emitter.compute(1 / (1 + apply("exp", -load(scores))), scores.shape),
-}
-
-
 @lowers("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", "not PROBIT or SOFTMAX_ZERO", "ai.onnx.ml")
 def tree_ensemble(site: CpuSite) -> Standalone:
     ensemble = prepare(site.node, site.opset, {})
     assert isinstance(ensemble, Ensemble)
     forest, labels, result = ensemble.forest, ensemble.labels, site.node.outputs[-1]
     site.require_types(("float32", "float64", "int32", "int64"))
-    require(ensemble.transform in _TRANSFORMS, f"another post_transform than {ensemble.transform}")
+    transform = score_transform(ensemble.transform)
     require(
         np.isfinite(forest.vote_weights).all() and not np.isnan(forest.thresholds).any(), "numbers that are not NaN"
     )
@@ -94,6 +79,6 @@ def tree_ensemble(site: CpuSite) -> Standalone:
         )
         if labels is not None:
             emitter.also_writes(winners)
-        return [winners] * (labels is not None) + [_TRANSFORMS[ensemble.transform](emitter, scores)]
+        return [winners] * (labels is not None) + [transform(emitter, scores)]
 
     return Standalone(emit)

@@ -1,0 +1,30 @@
+"""Looks numbers up in a sorted table."""
+
+from foxfire.backends.cpu.codegen.operations import TYPES
+from foxfire.backends.cpu.machine.builder import Builder, Val
+from foxfire.compiler.ir.faults import Fault
+
+ELEMENTS_IN_CHUNK = 1024
+
+
+def translate(
+    k: Builder, chunk: Val, scratch: Val, *,
+    x: Val, size: Val, keys: Val, count: Val, key_type: str, values: Val, value_type: str, must_find: bool, out: Val,
+) -> None:  # fmt: skip
+    """`values` has one for each of the `count` keys, then one for NaN, and last one for all else."""
+    key, value, first = TYPES[key_type], TYPES[value_type], chunk * ELEMENTS_IN_CHUNK
+
+    def key_at(start: Val, place: Val) -> Val:
+        return key.from_memory(k.load(start + place * key.size, key.stored))
+
+    with k.loop(first, k.min(size, first + ELEMENTS_IN_CHUNK)) as index:
+        wanted, low, span = key_at(x, index), k.variable(0), k.variable(count)
+        with k.repeat(lambda: span.get() > 1):
+            middle = low.get() + span.get() // 2
+            low.set(k.select(key_at(keys, middle) <= wanted, middle, low.get()))
+            span.set(span.get() - span.get() // 2)
+        is_found = key_at(keys, low.get()).eq(wanted)
+        if must_find:
+            k.fail_if(~is_found, Fault.CATEGORY, wanted)
+        place = k.select(is_found, low.get(), count + wanted.eq(wanted).to("i64"))
+        k.store(out + index * value.size, k.load(values + place * value.size, value.stored))
