@@ -1,9 +1,11 @@
 """Runs a Function for a caller, who keeps the inputs and owns the outputs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from foxfire.compiler.ir.buffers import Buffer, Imported
 from foxfire.compiler.ir.steps import Emulation, Export, LoweredGraph
@@ -18,35 +20,51 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.limits import check_tensor_size
 from foxfire.operators.calling import read_only
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 from foxfire.values import HOST_MEMORY, DeviceTensor
+
+_CACHED_CHOICES = 16
 
 
 class _Runnable:
-    """`blas_threads` is 0 if NumPy has nothing to compute."""
+    """`blas_threads` is 0 if NumPy multiplies no matrices. `sources` are the buffers of outputs that steps write."""
 
-    def __init__(self, function: Function, program: Program, blas_threads: int) -> None:
+    def __init__(self, function: Function, program: Program, blas_threads: int, sources: dict[str, Buffer]) -> None:
         self._program, self._blas_threads = program, blas_threads
         self._inputs = [spec.name for spec in function.inputs]
-        self._outputs = {spec.name: index for index, spec in enumerate(function.outputs)}
+        positions = {spec.name: index for index, spec in enumerate(function.outputs)}
+        self._choose = functools.lru_cache(_CACHED_CHOICES)(functools.partial(_choose, positions, sources))
 
     def _compute(self, inputs: Mapping[str, Any], outputs: Sequence[str], context: RunContext) -> dict[str, Any]:
-        # Weights are read-only too, so a result that is writable shares no memory with either.
-        values = [read_only(inputs[name]) for name in self._inputs]
-        wanted = tuple([self._outputs[name] for name in outputs])
+        wanted, are_new = self._choose(*outputs)
+        values = [*map(inputs.__getitem__, self._inputs)]
+        if not are_new:  # Weights are read-only too, so a result that is writable shares no memory with either.
+            values = [*map(read_only, values)]
         if self._blas_threads:
             with blas_threads(self._blas_threads):
                 results = self._program.run(values, context, {}, wanted)
         else:
             results = self._program.run(values, context, {}, wanted)
+        answers: dict[str, Any] = {}
         handed_out: set[int] = set()
-        return {name: _owned(result, handed_out) for name, result in zip(outputs, results, strict=True)}
+        for index, name in enumerate(outputs):
+            answers[name] = results[index] if are_new else _owned(results[index], handed_out)
+        return answers
+
+
+def _choose(positions: dict[str, int], sources: dict[str, Buffer], *outputs: str) -> tuple[tuple[int, ...], bool]:
+    """The positions of some outputs, and whether steps write each to a buffer of its own."""
+    buffers = {sources[name] for name in outputs if name in sources}
+    return tuple([positions[name] for name in outputs]), len(buffers) == len(outputs)
 
 
 class InterpretedFunction(_Runnable):
     """Runs every node's NumPy kernel. One that `reads_late` holds a weight only while it is used."""
 
     def __init__(self, function: Function, threads: int, *, reads_late: bool = False) -> None:
-        super().__init__(function, Program(emulate(function.graph), function, None, reads_late=reads_late), threads)
+        program = Program(emulate(function.graph), function, None, reads_late=reads_late)
+        super().__init__(function, program, threads, {})
 
     def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
         return self._compute(inputs, outputs, context)
@@ -56,11 +74,12 @@ class CompiledFunction(_Runnable):
     """`lowered` is of `function`, a rewrite of `given`, which is interpreted for inputs that have no plan."""
 
     def __init__(self, lowered: LoweredGraph, function: Function, given: Function | None, resources: Resources) -> None:
-        emulates = any(isinstance(item, Emulation) for item in lowered.items)
+        emulated = [item.node for graph in lowered.all_graphs() for item in graph.items if isinstance(item, Emulation)]
         self._machine = machine = resources.machine
-        self._given = given
-        self._sources = {} if machine.memory is HOST_MEMORY else _sources(lowered, function)
-        super().__init__(function, Program(lowered, function, resources), machine.host_threads if emulates else 0)
+        self._given, self._sources = given, _sources(lowered, function)
+        threads = machine.host_threads if any(map(_may_use_blas, emulated)) else 0
+        # A kernel must not be able to write to the caller's inputs, whichever outputs are asked for.
+        super().__init__(function, Program(lowered, function, resources), threads, {} if emulated else self._sources)
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], context: RunContext) -> dict[str, Any]:
         try:
@@ -87,6 +106,10 @@ class CompiledFunction(_Runnable):
         return results
 
 
+def _may_use_blas(node: ir.Node) -> bool:
+    return not operator_of(node).has(Trait.MOVEMENT, Trait.ELEMENTWISE, Trait.CLERICAL)
+
+
 def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
     """The buffer of each output that steps write."""
     exports = (item for item in lowered.items if isinstance(item, Export))
@@ -98,12 +121,14 @@ def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
 def _owned(value: Value, handed_out: set[int]) -> Value:
     """`value`, copied unless it is all of a buffer that this run made and that no other output uses."""
     if isinstance(value, list):
+        if value and type(value[0]) is dict:
+            return [*map(dict, value)]
         return [_owned(each, handed_out) for each in value]
     if not isinstance(value, np.ndarray):
         return dict(value) if isinstance(value, dict) else value
     buffer = value if value.base is None else value.base
     whole = isinstance(buffer, np.ndarray) and buffer.flags.owndata and buffer.nbytes == value.nbytes
-    if whole and value.flags.writeable and value.flags.c_contiguous and id(buffer) not in handed_out:
+    if whole and value.flags.carray and id(buffer) not in handed_out:
         handed_out.add(id(buffer))
         return value
     check_tensor_size(value.shape, value.itemsize)  # A broadcast view takes no memory until now.

@@ -51,20 +51,21 @@ def bind(node: ir.Node, opset: int, subgraphs: Mapping[str, Subgraph] | None = N
     """
     where, count = place(node), len(node.outputs)
     try:
-        function = prepare(node, opset, subgraphs or {})
+        function = np.errstate(all="ignore")(prepare(node, opset, subgraphs or {}))
     except FoxfireError as error:
         raise error.within(where) from None
 
     def call(*inputs: Value, **bodies: Subgraph) -> list[Value]:
         try:
-            with np.errstate(all="ignore"):
-                result = function(*inputs, **bodies)
+            result = function(*inputs, **bodies)
         except _FAULTS as error:
             if isinstance(error, FoxfireError) and error.status in (Status.CANCELLED, Status.DEADLINE_EXCEEDED):
                 raise
             given = ", ".join(map(describe, inputs[:8])) + ", ..." * (len(inputs) > 8)
             fault = _as_fault(error)
             raise FoxfireError(fault.status, f"{where}: {fault.message}; the inputs are {given or 'none'}") from error
+        if count == 1 and type(result) in (np.ndarray, list):
+            return [result]
         results = result[:count] if isinstance(result, tuple) else (result,)[:count]
         if len(results) < count:
             raise FoxfireError(Status.INVALID_MODEL, f"{where}: it has {count} outputs, but computes {len(results)}")
@@ -130,7 +131,7 @@ def _decode(attribute: ir.Attr) -> Any:
 def read_only(value: Value) -> Value:
     if isinstance(value, np.ndarray):
         value = value.view()
-        value.flags.writeable = False
+        value.setflags(False)
     return [read_only(each) for each in value] if isinstance(value, list) else value
 
 

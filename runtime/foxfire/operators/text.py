@@ -62,7 +62,7 @@ def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[
     return pad_lists(each_of(lambda text: text.split(delimiter or None, maxsplit), x), "")
 
 
-operator("StringSplit", kernels={20: string_split})
+operator("StringSplit", kernels={20: string_split}, traits=Trait.CLERICAL)
 
 
 def regex_full_match(*, pattern: str = "") -> Callable[[Array], Array]:
@@ -98,7 +98,7 @@ def string_normalizer(
     return normalize
 
 
-operator("StringNormalizer", kernels={10: string_normalizer}, factory=True)
+operator("StringNormalizer", kernels={10: string_normalizer}, traits=Trait.CLERICAL, factory=True)
 
 
 class _Grams:
@@ -175,4 +175,11 @@ def _tf_idf_shape(site: ShapeSite) -> None:
     site.output([*site.shape(0)[:-1], site.size(max(site.attribute("ngram_indexes")) + 1)])
 
 
-operator("TfIdfVectorizer", kernels={9: tf_idf_vectorizer}, factory=True, shape=_tf_idf_shape, batch_axes=example_axis)
+operator(
+    "TfIdfVectorizer",
+    kernels={9: tf_idf_vectorizer},
+    traits=Trait.CLERICAL,
+    factory=True,
+    shape=_tf_idf_shape,
+    batch_axes=example_axis,
+)

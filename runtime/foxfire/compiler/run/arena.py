@@ -62,7 +62,7 @@ class Arenas:
             self._idle.append(arena)
 
     def idle_bytes(self) -> int:
-        return sum([arena.size for arena in self._idle])
+        return sum([arena.size for arena in self._idle]) if self._idle else 0
 
     def release_idle(self) -> None:
         self._idle.clear()

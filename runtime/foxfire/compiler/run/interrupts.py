@@ -4,6 +4,7 @@ Python handles a signal only on the main thread, and only while that is not insi
 makes a call itself only if it is known to be brief. It gives any other to a new thread, and waits.
 """
 
+import functools
 import math
 import threading
 import time
@@ -44,37 +45,51 @@ class Interruptible:
         # A call is judged by the last one, and by the last that turned out brief when that could not be foreseen.
         self._last: _Timing | None = None
         self._largest: _Timing | None = None
+        self._brief_sizes: tuple[int, ...] | None = None  # Those of the last call, if it was brief.
 
-    def call(self, compute: Callable[[], T], sizes: tuple[int, ...], context: RunContext) -> T:
+    def call(
+        self,
+        compute: Callable[..., T],
+        arguments: tuple[object, ...],
+        sizes: tuple[int, ...],
+        context: RunContext,
+        memory: object,
+    ) -> T:
         """`sizes` are what the work depends on. `compute` must return soon after the context is cancelled.
 
-        It must also keep alive the memory that it uses, since a second Ctrl-C does not wait for it.
+        Its `memory` is kept alive until it has, since a second Ctrl-C does not wait for it.
         """
-        if threading.get_ident() != threading.main_thread().ident:
-            return compute()
-        last, start = self._last, time.monotonic()
-        if last is not None and last.sizes == sizes:
-            is_brief = last.seconds < _BRIEF_SECONDS
+        start, is_foreseen = time.monotonic(), True
+        if sizes == self._brief_sizes:
+            result = compute(*arguments)
+            if time.monotonic() - start < _BRIEF_SECONDS:
+                return result
+        elif threading.get_ident() != threading.main_thread().ident:
+            return compute(*arguments)
         else:
-            is_brief = _foretells_brief(last, sizes) or _foretells_brief(self._largest, sizes)
-        result = compute() if is_brief else _wait_for(compute, context)
+            last = self._last
+            is_repeated = last is not None and last.sizes == sizes
+            is_foreseen = not is_repeated and (_foretells_brief(last, sizes) or _foretells_brief(self._largest, sizes))
+            launch = functools.partial(compute, *arguments)
+            result = launch() if is_foreseen else _wait_for(launch, context, memory)
         if not context.cancel_flag.value:
             self._last = timing = _Timing(sizes, time.monotonic() - start)
-            if not is_brief and timing.seconds < _BRIEF_SECONDS:
+            self._brief_sizes = sizes if timing.seconds < _BRIEF_SECONDS else None
+            if not is_foreseen and timing.seconds < _BRIEF_SECONDS:
                 self._largest = timing
         return result
 
 
-def _wait_for(compute: Callable[[], T], context: RunContext) -> T:
+def _wait_for(compute: Callable[[], T], context: RunContext, memory: object) -> T:
     future: Future[T] = Future()
 
-    def serve() -> None:
+    def serve(_: object) -> None:
         try:
             future.set_result(compute())
         except BaseException as error:
             future.set_exception(error)
 
-    thread = threading.Thread(target=serve, name="foxfire-launch", daemon=True)
+    thread = threading.Thread(target=serve, args=[memory], name="foxfire-launch", daemon=True)
     try:
         try:
             thread.start()

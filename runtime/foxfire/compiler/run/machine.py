@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from foxfire.compiler.ir.buffers import Buffer
 from foxfire.compiler.ir.faults import Fault
@@ -13,7 +16,8 @@ from foxfire.graph.symbolic import Dim
 from foxfire.values import DeviceMemory, PlacedValue, Tensor, to_host
 
 
-class Block(NamedTuple):
+@dataclass(slots=True)
+class Block:
     """Bytes of a device. They stay at `address` for as long as something refers to `owner`."""
 
     address: int
@@ -46,7 +50,8 @@ class Prepared(ABC):
     def launch(self, addresses: Array, scratch: int, context: RunContext, timed: bool) -> Outcome:
         """Run the steps in order, and return when they are done, when one fails, or soon after a cancellation.
 
-        `addresses` has that of each buffer, by its number, and belongs to this call. Any thread may make the call.
+        `addresses` has that of each buffer, by its number, and is lent to this call, which may write the reserved
+        words. Any thread may make the call.
         """
 
 
@@ -89,7 +94,7 @@ class Machine(ABC):
         """The elements of a tensor of the host or of this device, in row-major order. Steps only read them."""
 
     @abstractmethod
-    def as_tensor(self, block: Block, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    def as_tensor(self, block: Block, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Tensor:
         """A whole block as a tensor, without a copy."""
 
     @abstractmethod

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from foxfire.compiler.run.state import Sizes
 from foxfire.context import RunContext
 from foxfire.dtypes import Value, ValueType
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, captures, subgraphs
 from foxfire.graph.schemas import value_type
-from foxfire.graph.symbolic import Expr
 from foxfire.operators.calling import bind
 from foxfire.values import PlacedValue
 
 # Takes a subgraph's inputs and then its captures, the run's context, and the values of the symbols so far.
-Body = Callable[[Sequence[Value], RunContext, dict[Expr, int]], list[Any]]
+Body = Callable[[Sequence[Value], RunContext, Sizes], list[Any]]
 Download = Callable[[PlacedValue], Value]
 
 
@@ -34,9 +34,7 @@ class _Subgraph(NamedTuple):
 class _SubgraphCall:
     """A subgraph as its kernel sees it during one run. The types are as declared."""
 
-    def __init__(
-        self, subgraph: _Subgraph, values: Sequence[Value], context: RunContext, sizes: dict[Expr, int]
-    ) -> None:
+    def __init__(self, subgraph: _Subgraph, values: Sequence[Value], context: RunContext, sizes: Sizes) -> None:
         self._subgraph, self._context, self._sizes = subgraph, context, sizes
         self._captured = values[subgraph.captured]
         self.input_types = subgraph.input_types
@@ -71,7 +69,7 @@ class NodeCall:
             self._subgraphs.append(_Subgraph(name, bodies[graph], slice(start, end), *types, download))
         self._is_plain = not (self._gaps or self._subgraphs or download)
 
-    def __call__(self, values: Sequence[Any], context: RunContext, sizes: dict[Expr, int] | None = None) -> list[Value]:
+    def __call__(self, values: Sequence[Any], context: RunContext, sizes: Sizes | None = None) -> list[Value]:
         if self._is_plain:
             return self._kernel(*values)
         inputs = list(map(self._download, values[: self._given]) if self._download else values[: self._given])

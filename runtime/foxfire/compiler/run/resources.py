@@ -9,6 +9,7 @@ from foxfire.compiler.ir.steps import LoweredGraph, Step
 from foxfire.compiler.run.arena import Arenas
 from foxfire.compiler.run.machine import Block, Machine
 from foxfire.dtypes import Array, numpy_type
+from foxfire.graph.symbolic import Expr
 
 
 def _steps(lowered: LoweredGraph) -> list[Step]:
@@ -42,6 +43,7 @@ def place_constants(constants: list[Constant], machine: Machine) -> list[tuple[B
 class Resources:
     def __init__(self, lowered: LoweredGraph, machine: Machine, arenas: Arenas) -> None:
         self.machine, self.arenas = machine, arenas
+        self._symbols: dict[Expr, int] = {}
         self.code = machine.load(_steps(lowered))
         constants = constants_of(lowered)
         self._weights = dict(zip(constants, place_constants(constants, machine), strict=True))
@@ -50,11 +52,15 @@ class Resources:
             del constant.make  # It may hold the unpacked weights, and so do the origins.
             constant.origins = ()
 
+    def number_of(self, symbol: Expr) -> int:
+        """What stands for a symbol in a run's sizes. Numbers are quicker to look up."""
+        return self._symbols.setdefault(symbol, len(self._symbols))
+
     def stored(self, constant: Constant) -> Array:
         """The bytes of a constant. Only for a machine that computes in the host's memory."""
         block, offset = self._weights[constant]
         assert isinstance(constant.size, int)
-        return np.asarray(self.machine.as_tensor(block, "uint8", (offset + constant.size,)))[offset:]
+        return np.asarray(self.machine.as_tensor(block, np.dtype(np.uint8), (offset + constant.size,)))[offset:]
 
     def address(self, constant: Constant) -> int:
         block, offset = self._weights[constant]

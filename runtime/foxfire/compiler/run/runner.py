@@ -9,15 +9,14 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from foxfire.compiler.ir.buffers import Buffer
-from foxfire.compiler.ir.steps import Emulation, Item, LoweredGraph, buffers_of, needed_items
+from foxfire.compiler.ir.steps import Emulation, Item, LoweredGraph, Reading, buffers_of, needed_items
 from foxfire.compiler.run.nodes import NodeCall
 from foxfire.compiler.run.resources import Resources
-from foxfire.compiler.run.state import RunState
+from foxfire.compiler.run.state import NumberedReading, RunState, Sizes
 from foxfire.compiler.run.stretch import Stretch
 from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.graph.function import Function
-from foxfire.graph.symbolic import Expr
 from foxfire.operators.calling import read_only
 from foxfire.tracing import TraceLevel
 from foxfire.values import HOST_MEMORY
@@ -34,9 +33,13 @@ class _Task(Protocol):
     def run(self, state: RunState) -> None: ...
 
 
+def _numbered(readings: Iterable[Reading], resources: Resources | None) -> list[NumberedReading]:
+    return [(resources.number_of(symbol), slot, axis) for symbol, slot, axis in readings] if resources else []
+
+
 class _EmulatedNode:
     def __init__(self, item: Emulation, function: Function, resources: Resources | None) -> None:
-        self.reads, self.writes, self._readings = item.reads, item.writes, item.readings
+        self.reads, self.writes, self._readings = item.reads, item.writes, _numbered(item.readings, resources)
         self._name, self._span_args = item.label.name, item.label.span_args()
         download = resources.machine.download if resources and resources.machine.memory is not HOST_MEMORY else None
         bodies = {graph: Program(body, function, resources).run for graph, body in item.bodies.items()}
@@ -44,16 +47,16 @@ class _EmulatedNode:
         del item.node, item.bodies  # They hold the graph, and so the unpacked weights.
 
     def run(self, state: RunState) -> None:
-        context, trace = state.context, state.trace
+        context, trace, slots = state.context, state.trace, state.slots
         context.raise_if_cancelled()
         start_ns = time.monotonic_ns() if trace else 0
         try:
-            results = self._call([state.slots[slot] for slot in self.reads], context, state.sizes)
+            results = self._call([*map(slots.__getitem__, self.reads)], context, state.sizes)
         finally:
             if trace:
                 trace.add(self._name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), self._span_args)
-        for slot, result in zip(self.writes, results, strict=True):
-            state.put(slot, result)
+        for index, slot in enumerate(self.writes):
+            state.put(slot, results[index])
         context.claim_memory(state.held)
         if self._readings:
             state.read_sizes(self._readings)
@@ -86,19 +89,20 @@ class _Schedules:
             item: _EmulatedNode(item, function, resources) for item in self._items if isinstance(item, Emulation)
         }
 
-    def schedule(self, outputs: tuple[int, ...]) -> list[tuple[_Task, set[int]]]:
-        """The tasks in order, each with the slots that no later one reads."""
+    def schedule(self, outputs: tuple[int, ...]) -> tuple[list[tuple[_Task, tuple[int, ...]]], list[int]]:
+        """The tasks in order, each with the slots that can be dropped after it, and the slots of the outputs."""
         wanted = [self._outputs[index] for index in outputs]
         live = {slot for slot, _ in wanted}
         tasks = self._tasks(needed_items(self._items, self._producers, wanted))
         if self._late:
             tasks = self._with_late_constants(tasks, live)
         made = {slot for task in tasks for slot in task.writes}
-        schedule = []
+        schedule: list[tuple[_Task, tuple[int, ...]]] = []
         for task in reversed(tasks):
-            schedule.append((task, {slot for slot in (*task.reads, *task.writes) if slot in made and slot not in live}))
+            dying = {slot for slot in (*task.reads, *task.writes) if slot in made and slot not in live}
+            schedule.append((task, tuple(dying) if schedule else ()))  # After the last, everything goes.
             live.update(task.reads)
-        return schedule[::-1]
+        return schedule[::-1], [slot for slot, _ in wanted]
 
     def _tasks(self, items: list[Item]) -> list[_Task]:
         """Each emulated node is a task, and so is each stretch of the other items between them."""
@@ -113,7 +117,7 @@ class _Schedules:
             assert self._resources is not None
             used = buffers_of(group)
             later = {buffer for buffer in used if last_users[buffer] > index}
-            tasks.append(Stretch(group, earlier, later, self._resources))
+            tasks.append(Stretch(group, earlier, later, self._resources, is_last=group is groups[-1]))
             earlier.update(used)
         return tasks
 
@@ -135,22 +139,23 @@ class Program:
         if not reads_late:
             for slot, tensor in lowered.constants.items():
                 self._slots[slot] = read_only(tensor.numpy())
-        self._readings = lowered.readings
-        self._output_slots = [slot for slot, _ in lowered.outputs]
+        self._readings = _numbered(lowered.readings, resources)
         self._all = tuple(range(len(lowered.outputs)))
         schedules = _Schedules(lowered, function, resources, lowered.constants if reads_late else {})
         self._schedule = functools.lru_cache(_CACHED_SCHEDULES)(schedules.schedule)
         self._schedule(self._all)
 
     def run(
-        self, values: Sequence[Any], context: RunContext, sizes: dict[Expr, int], outputs: tuple[int, ...] | None = None
+        self, values: Sequence[Any], context: RunContext, sizes: Sizes, outputs: tuple[int, ...] | None = None
     ) -> list[Any]:
         """Compute the outputs at these positions, or else all, from the graph's inputs and then its captures."""
-        outputs = self._all if outputs is None else outputs
-        state = RunState(context, [*values, *self._slots[len(values) :]], sizes)
+        tasks, output_slots = self._schedule(self._all if outputs is None else outputs)
+        slots = self._slots.copy()
+        slots[: len(values)] = values
+        state = RunState(context, slots, sizes)
         state.read_sizes(self._readings)
-        for task, dying in self._schedule(outputs):
+        for task, dying in tasks:
             task.run(state)
             for slot in dying:
                 state.drop(slot)
-        return [state.slots[self._output_slots[index]] for index in outputs]
+        return [*map(slots.__getitem__, output_slots)]

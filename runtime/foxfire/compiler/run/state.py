@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from foxfire.compiler.ir.buffers import Buffer
-from foxfire.compiler.ir.steps import Reading
 from foxfire.compiler.run.machine import Block, UnplannedError
 from foxfire.context import RunContext
-from foxfire.graph.symbolic import Expr
 from foxfire.tracing import TraceLevel
 from foxfire.values import PlacedValue
+
+# The value of each symbol, by its number.
+Sizes = dict[int, int]
+# The number of a symbol, and the slot and axis that give its value.
+NumberedReading = tuple[int, int, int]
 
 _NBYTES = operator.attrgetter("nbytes")
 
@@ -20,12 +23,12 @@ _NBYTES = operator.attrgetter("nbytes")
 class RunState:
     """`slots` have the values that cross between tasks, and `blocks` the buffers that do. `held` counts their bytes.
 
-    `sizes` are the values of the symbols. A subgraph shares them with the graphs around it.
+    A subgraph shares its `sizes` with the graphs around it.
     """
 
     __slots__ = ("_slot_bytes", "blocks", "context", "held", "sizes", "slots", "trace")
 
-    def __init__(self, context: RunContext, slots: list[Any], sizes: dict[Expr, int]) -> None:
+    def __init__(self, context: RunContext, slots: list[Any], sizes: Sizes) -> None:
         self.context, self.slots, self.sizes = context, slots, sizes
         self.blocks: dict[Buffer, Block] = {}
         self.held = 0
@@ -42,7 +45,7 @@ class RunState:
         self.slots[slot] = None
         self.held -= self._slot_bytes.pop(slot)
 
-    def read_sizes(self, readings: Iterable[Reading]) -> None:
+    def read_sizes(self, readings: Iterable[NumberedReading]) -> None:
         for symbol, slot, axis in readings:
             try:
                 self.sizes[symbol] = self.slots[slot].shape[axis]
@@ -53,4 +56,6 @@ class RunState:
 def _value_bytes(value: PlacedValue) -> int:
     if not isinstance(value, list):
         return getattr(value, "nbytes", 0)
-    return sum(map(_NBYTES if value and isinstance(value[0], np.ndarray) else _value_bytes, value))
+    if not value or isinstance(value[0], dict):
+        return 0
+    return sum(map(_NBYTES if isinstance(value[0], np.ndarray) else _value_bytes, value))

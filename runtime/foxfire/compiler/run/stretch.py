@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Container
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,48 +11,56 @@ from foxfire.compiler.ir.steps import Check, Export, Item, Label, Step, buffers_
 from foxfire.compiler.run.arena import share_places
 from foxfire.compiler.run.interrupts import Interruptible
 from foxfire.compiler.run.machine import Block, Failure, Outcome, UnplannedError
-from foxfire.compiler.run.planner import Planner, ShapePlan
+from foxfire.compiler.run.planner import Planner
 from foxfire.compiler.run.resources import Resources
 from foxfire.compiler.run.state import RunState
+from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.limits import LIMITS
-from foxfire.tracing import TraceLevel
-from foxfire.values import DeviceTensor, Tensor
+from foxfire.tracing import Trace, TraceLevel
+from foxfire.values import DeviceTensor
 
 _NOTHING_LAUNCHED = Outcome()
+_TENSORS = (np.ndarray, DeviceTensor)
 
 
-class _Binding(NamedTuple):
-    """A plan, with the shapes and sizes of what lies outside its arena."""
+class _Binding:
+    """A plan, with the shapes and sizes of what lies outside its arena.
 
-    plan: ShapePlan
-    imports: list[tuple[Imported, tuple[int, ...]]]
-    allocations: list[tuple[Buffer, int]]
-    allocated_bytes: int
-    exports: list[tuple[Export, tuple[int, ...]]]
+    `spare_addresses` are those of earlier launches, each with the address of the arena that they were made for.
+    """
 
-
-def _bind(
-    planner: Planner, imports: list[Imported], allocated: list[Buffer], exports: list[Export], symbols: tuple[int, ...]
-) -> _Binding:
-    plan = planner.plan(symbols)
-    sizes, *shapes = plan.shapes
-    return _Binding(
-        plan,
-        list(zip(imports, shapes[: len(imports)], strict=True)),
-        list(zip(allocated, sizes, strict=True)),
-        sum(sizes),
-        list(zip(exports, shapes[len(imports) :], strict=True)),
-    )
+    def __init__(
+        self,
+        planner: Planner,
+        imports: list[Imported],
+        allocated: list[Buffer],
+        exports: list[Export],
+        *symbols: int,
+    ) -> None:
+        self.symbols, self.plan = symbols, planner.plan(symbols)
+        sizes, *shapes = self.plan.shapes
+        imported = zip(imports, shapes[: len(imports)], strict=True)
+        exported = zip(exports, shapes[len(imports) :], strict=True)
+        self.imports = [(each, np.dtype(each.dtype), shape) for each, shape in imported]
+        self.allocations, self.allocated_bytes = list(zip(allocated, sizes, strict=True)), sum(sizes)
+        self.exports = [(each, np.dtype(each.dtype), shape) for each, shape in exported]
+        self.spare_addresses: list[tuple[int, Array]] = []
 
 
 class Stretch:
     """`earlier` has the buffers that earlier stretches used, and `later` those that later ones will."""
 
     def __init__(
-        self, items: list[Item], earlier: Container[Buffer], later: Container[Buffer], resources: Resources
+        self,
+        items: list[Item],
+        earlier: Container[Buffer],
+        later: Container[Buffer],
+        resources: Resources,
+        *,
+        is_last: bool,
     ) -> None:
-        self._resources = resources
+        self._machine, self._arenas = resources.machine, resources.arenas
         self._steps = [item for item in items if isinstance(item, Step)]
         self._spans = [(step.label.name, step.label.span_args()) for step in self._steps]
         self._interruptible = Interruptible()
@@ -68,63 +75,65 @@ class Stretch:
         outside = [each for each in variable if each not in placed]
         imports = [each for each in outside if each not in earlier and isinstance(each, Imported)]
         allocated = [each for each in outside if each not in earlier and not isinstance(each, Imported)]
-        self._dying = [(each, not isinstance(each, Imported)) for each in outside if each not in later]
+        self._dying = [(each, not isinstance(each, Imported)) for each in outside if each not in later and not is_last]
         self.reads = [each.slot for each in imports]
         self.writes = [export.slot for export in exports]
 
         checks = [item for item in items if isinstance(item, Check)]
         shapes = [[each.size for each in allocated], *(each.shape for each in imports), *(e.shape for e in exports)]
         self._planner = Planner(self._steps, checks, places, shapes, resources)
-        bind = functools.partial(_bind, self._planner, imports, allocated, exports)
+        self._symbols = [resources.number_of(symbol) for symbol in self._planner.symbols]
+        bind = functools.partial(_Binding, self._planner, imports, allocated, exports)
         self._binding = functools.lru_cache(LIMITS.max_cached_plans)(bind)
 
     def run(self, state: RunState) -> None:
-        machine, arenas, blocks = self._resources.machine, self._resources.arenas, state.blocks
-        symbols = tuple([state.sizes[symbol] for symbol in self._planner.symbols])
-        plan, imports, allocations, allocated_bytes, exports = self._binding(symbols)
-        state.held += allocated_bytes
-        arena = arenas.borrow(plan.arena_bytes, state.context, state.held)
-        for imported, shape in imports:
-            blocks[imported] = machine.as_block(_as_expected(state.slots[imported.slot], imported.dtype, shape))
-        for buffer, size in allocations:
+        machine, blocks, context = self._machine, state.blocks, state.context
+        binding = self._binding(*map(state.sizes.__getitem__, self._symbols))
+        state.held += binding.allocated_bytes
+        arena = self._arenas.borrow(binding.plan.arena_bytes, context, state.held)
+        for imported, dtype, shape in binding.imports:
+            # Steps trust the shape analysis with memory, so whatever reaches them is held to that.
+            value = state.slots[imported.slot]
+            if not isinstance(value, _TENSORS) or value.shape != shape or value.dtype != dtype:
+                raise UnplannedError(f"a value is not the {dtype}{list(shape)} that the model implies")
+            blocks[imported] = machine.as_block(value)
+        for buffer, size in binding.allocations:
             blocks[buffer] = machine.allocate(size)
-        outcome = _NOTHING_LAUNCHED
-        if self._steps:
-            # The call refers to all the memory that it uses, in case this thread is interrupted and does not wait.
-            launch = functools.partial(self._launch, plan, state, arena)
-            outcome = self._interruptible.call(launch, symbols, state.context)
-        arenas.give_back(arena)
-        self._conclude(outcome, state)
-        for export, shape in exports:
-            state.put(export.slot, machine.as_tensor(blocks[export.buffer], export.dtype, shape))
+        outcome = self._launch(binding, state, arena) if self._steps else _NOTHING_LAUNCHED
+        self._arenas.give_back(arena)
+        if state.trace is not None:
+            self._add_spans(outcome, state.trace)
+        context.raise_if_cancelled()
+        if outcome.failure is not None:
+            raise _error(self._steps[outcome.failure.step].label, outcome.failure)
+        for export, dtype, shape in binding.exports:
+            state.put(export.slot, machine.as_tensor(blocks[export.buffer], dtype, shape))
         for buffer, is_counted in self._dying:
             size = blocks.pop(buffer).size
             if is_counted:
                 state.held -= size
 
-    def _launch(self, plan: ShapePlan, state: RunState, arena: Block) -> Outcome:
-        addresses = plan.addresses.copy()
-        addresses[self._planner.places] += arena.address
+    def _launch(self, binding: _Binding, state: RunState, arena: Block) -> Outcome:
+        plan, blocks, context = binding.plan, state.blocks, state.context
+        try:
+            made_for, addresses = binding.spare_addresses.pop()
+        except IndexError:
+            made_for, addresses = 0, plan.addresses.copy()
+        if made_for != arena.address:
+            addresses[self._planner.places] += arena.address - made_for
         for buffer, number in self._planner.left_out:
-            addresses[number] = state.blocks[buffer].address
-        scratch = arena.address + plan.scratch_offset
-        return plan.prepared.launch(addresses, scratch, state.context, state.trace is not None)
+            addresses[number] = blocks[buffer].address
+        arguments = addresses, arena.address + plan.scratch_offset, context, state.trace is not None
+        outcome = self._interruptible.call(
+            plan.prepared.launch, arguments, binding.symbols, context, (plan, arena, blocks)
+        )
+        binding.spare_addresses.append((arena.address, addresses))
+        return outcome
 
-    def _conclude(self, outcome: Outcome, state: RunState) -> None:
-        if state.trace is not None:
-            for (name, args), (start, end) in zip(self._spans, itertools.pairwise(outcome.times), strict=False):
-                if end:
-                    state.trace.add(name, TraceLevel.OPERATOR, start, end, args)
-        state.context.raise_if_cancelled()
-        if outcome.failure is not None:
-            raise _error(self._steps[outcome.failure.step].label, outcome.failure)
-
-
-def _as_expected(value: Any, dtype: str, shape: tuple[int, ...]) -> Tensor:
-    """Steps trust the shape analysis with memory, so whatever reaches them is held to that."""
-    if not isinstance(value, (np.ndarray, DeviceTensor)) or value.shape != shape or value.dtype != dtype:
-        raise UnplannedError(f"a value is not the {dtype}{list(shape)} that the model implies")
-    return value
+    def _add_spans(self, outcome: Outcome, trace: Trace) -> None:
+        for (name, args), (start, end) in zip(self._spans, itertools.pairwise(outcome.times), strict=False):
+            if end:
+                trace.add(name, TraceLevel.OPERATOR, start, end, args)
 
 
 def _error(label: Label, failure: Failure) -> FoxfireError:

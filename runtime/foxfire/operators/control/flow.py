@@ -11,6 +11,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.limits import LIMITS, check_tensor_size
 from foxfire.operators.kit.arrays import full, ints, invalid_value, mismatch, normalize_axis, scalar, zero_of
 from foxfire.operators.record import operator
+from foxfire.operators.traits import Trait
 
 
 class Body(Protocol):
@@ -89,7 +90,7 @@ def branch(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[V
     return tuple(then_branch() if scalar(condition, "the condition") else else_branch())
 
 
-operator("If", kernels={1: branch})
+operator("If", kernels={1: branch}, traits=Trait.CLERICAL)
 
 
 def loop(trips: Array | None = None, condition: Array | None = None, *initial: Value, body: Body) -> tuple[Value, ...]:
@@ -112,7 +113,7 @@ def loop(trips: Array | None = None, condition: Array | None = None, *initial: V
     return *carried, *stacks.finish()
 
 
-operator("Loop", kernels={1: loop})
+operator("Loop", kernels={1: loop}, traits=Trait.CLERICAL)
 
 
 def _one_each(name: str, values: Sequence[int] | None, count: int) -> Sequence[int]:
@@ -188,7 +189,7 @@ def scan_batches(
     return tuple(stacks.finish())
 
 
-operator("Scan", kernels={8: scan_batches, 9: scan})
+operator("Scan", kernels={8: scan_batches, 9: scan}, traits=Trait.CLERICAL)
 
 
 def _lengthened(rows: Array, length: int) -> Array:

@@ -16,6 +16,7 @@ from foxfire.operators.kit.shapes import ShapeSite
 from foxfire.operators.numeric.linalg import product_shape
 from foxfire.operators.record import MICROSOFT, operator
 from foxfire.operators.text import compile_pattern, each_of, pad_lists
+from foxfire.operators.traits import Trait
 
 
 def _splitter(separators: Sequence[str]) -> Callable[[str], list[str]]:
@@ -55,7 +56,7 @@ def tokenizer(
     return tokenize
 
 
-operator("Tokenizer", MICROSOFT, kernels={1: tokenizer}, factory=True)
+operator("Tokenizer", MICROSOFT, kernels={1: tokenizer}, traits=Trait.CLERICAL, factory=True)
 
 
 def _rotated(words: Array, bits: int) -> Array:

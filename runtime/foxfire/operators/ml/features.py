@@ -107,11 +107,20 @@ def _encoder_shape(site: ShapeSite) -> None:
     )
 
 
-operator("CategoryMapper", ML, kernels={1: category_mapper}, factory=True, shape=_encoder_shape, batch_axes=every_axis)
+operator(
+    "CategoryMapper",
+    ML,
+    kernels={1: category_mapper},
+    traits=Trait.CLERICAL,
+    factory=True,
+    shape=_encoder_shape,
+    batch_axes=every_axis,
+)
 operator(
     "LabelEncoder",
     ML,
     kernels={1: label_encoder_by_place, 2: label_encoder},
+    traits=Trait.CLERICAL,
     factory=True,
     shape=_encoder_shape,
     batch_axes=every_axis,
@@ -150,6 +159,7 @@ operator(
     "OneHotEncoder",
     ML,
     kernels={1: one_hot_encoder},
+    traits=Trait.CLERICAL,
     factory=True,
     shape=_one_hot_encoder_shape,
     batch_axes=_one_hot_encoder_axes,
@@ -302,7 +312,7 @@ def dict_vectorizer(
     return vectorize
 
 
-operator("DictVectorizer", ML, kernels={1: dict_vectorizer}, factory=True)
+operator("DictVectorizer", ML, kernels={1: dict_vectorizer}, traits=Trait.CLERICAL, factory=True)
 
 
 def cast_map(mapping: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
@@ -320,7 +330,7 @@ def cast_map(mapping: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: st
     return y
 
 
-operator("CastMap", ML, kernels={1: cast_map})
+operator("CastMap", ML, kernels={1: cast_map}, traits=Trait.CLERICAL)
 
 
 def zip_map(
@@ -344,4 +354,4 @@ def zip_map(
     return zipped
 
 
-operator("ZipMap", ML, kernels={1: zip_map}, factory=True)
+operator("ZipMap", ML, kernels={1: zip_map}, traits=Trait.CLERICAL, factory=True)

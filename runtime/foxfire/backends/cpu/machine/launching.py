@@ -1,5 +1,6 @@
 """The processor as the shared runner sees it. Steps become a table of words, which one native call walks."""
 
+import array as c_arrays
 import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from foxfire.backends.cpu.machine import memory, walk
 from foxfire.backends.cpu.machine.builder import DETAIL_WORDS, RESERVED_WORDS
 from foxfire.backends.cpu.machine.calls import Routine
 from foxfire.backends.cpu.machine.jit import MachineCode
-from foxfire.backends.cpu.machine.memory import ALIGNMENT
+from foxfire.backends.cpu.machine.memory import ALIGNMENT, address_of
 from foxfire.backends.cpu.machine.pool import Pool, shared_pool
 from foxfire.backends.cpu.machine.target import Target
 from foxfire.compiler.ir.buffers import Address, Buffer
@@ -22,7 +23,6 @@ from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Dim
 from foxfire.values import HOST_MEMORY
 
-_Record = ctypes.c_int64 * walk.RUN_WORDS
 _FAULTS = {fault.code: fault for fault in Fault}
 _DONE = Outcome()
 
@@ -39,16 +39,16 @@ class CpuMachine(Machine):
 
     def allocate(self, size: int, *, lasting: bool = False) -> Block:
         array = memory.lasting_bytes(size) if lasting else memory.own_bytes(size)
-        return Block(array.ctypes.data, size, array)
+        return Block(address_of(array), size, array)
 
     def upload(self, array: Array, block: Block, offset: int = 0) -> None:
         np.copyto(block.owner[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape), array)
 
     def as_block(self, tensor: Any) -> Block:
         array = tensor if tensor.flags.c_contiguous else np.ascontiguousarray(tensor)
-        return Block(array.ctypes.data, array.nbytes, array)
+        return Block(address_of(array), array.nbytes, array)
 
-    def as_tensor(self, block: Block, dtype: str, shape: tuple[int, ...]) -> Array:
+    def as_tensor(self, block: Block, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         return np.ndarray(shape, dtype, block.owner)
 
     def load(self, steps: Sequence[Step]) -> Code:
@@ -93,16 +93,19 @@ class _StepTable(Prepared):
     def launch(self, addresses: Array, scratch: int, context: RunContext, timed: bool) -> Outcome:
         addresses[DETAIL_WORDS] = cancel_flag = ctypes.addressof(context.cancel_flag)
         times = (ctypes.c_int64 * (self._step_count + 1))() if timed else None
-        record = _Record(
+        times_address = ctypes.addressof(times) if times else 0
+        fields = (
             self._address,
             self._step_count,
-            addresses.ctypes.data,
+            address_of(addresses),
             scratch,
             self._thread_scratch,
             cancel_flag,
-            ctypes.addressof(times) if times else 0,
+            times_address,
+            0,
         )
-        self._pool.walk(ctypes.addressof(record))
+        record = c_arrays.array("q", fields)
+        self._pool.walk(record.buffer_info()[0])
         fault = record[walk.FAULT]
         if not fault and not timed:
             return _DONE

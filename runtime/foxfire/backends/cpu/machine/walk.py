@@ -13,7 +13,7 @@ from foxfire.backends.cpu.machine.calls import Routine
 # A row of the step table: the kernel, its number of chunks, and the index of its first argument.
 STEP_WORDS = 3
 # A run's record, in words. FAULT becomes (step << 8) | code; TIMES is null or gets a time before and after each step.
-TABLE, STEPS, BUFFERS, SCRATCH, SCRATCH_STRIDE, CANCEL, TIMES, FAULT, RUN_WORDS = range(9)
+TABLE, STEPS, BUFFERS, SCRATCH, SCRATCH_STRIDE, CANCEL, TIMES, FAULT = range(8)
 # A pool's record, in bytes, with a cache line for each field that threads contend for.
 THREADS, STOP, CALLERS, OWNED, SLEEPERS, JOB, DONE, MUTEX, WAKE, RANGES = 0, 8, 64, 72, 128, 192, 256, 320, 448, 576
 LINE = 64
