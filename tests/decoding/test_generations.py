@@ -81,6 +81,16 @@ def test_a_repeated_prefix_is_not_computed_again(new_host, common):
     assert generation.cached_tokens == min(common, 149) == 150 - runs[0].rows
 
 
+def test_prompts_that_arrive_together_compute_their_prefix_once(new_host, gate):
+    host = new_host()
+    decoder, prompts = decoder_on(host), [[*prompt_of(330), token, 1] for token in range(3)]
+    hold(gate, host)
+    generations = [decoder.start(prompt, max_tokens=3) for prompt in prompts]
+    gate.open()
+    assert [list(each) for each in generations] == [oracle().greedy(prompt, 3) for prompt in prompts]
+    assert [each.cached_tokens for each in generations] == [0, 330, 330]
+
+
 def test_the_next_turn_finds_the_last_answer_cached(new_host):
     decoder, prompt = decoder_on(new_host()), prompt_of(60)
     prompt += [*decoder.start(prompt, max_tokens=10), 5, 6]

@@ -1,4 +1,4 @@
-"""A loaded decoder, and the line in which generations wait for cache memory."""
+"""A loaded decoder, and the line in which generations wait for cache memory or for a prefix."""
 
 import bisect
 import functools
@@ -108,7 +108,7 @@ class Decoder:
                 stepper.start_run(continues=False)
             except FoxfireError:
                 self._vacate(stepper)
-                self._start_waiting()
+                self.start_waiting()
                 raise
         return stepper.generation
 
@@ -144,7 +144,7 @@ class Decoder:
     def finish(self, stepper: Stepper, ending: Ending) -> None:
         self._vacate(stepper)
         stepper.generation.end(ending)
-        self._start_waiting()
+        self.start_waiting()
 
     def set_aside(self, stepper: Stepper, shortage: FoxfireError) -> None:
         """Give a generation's memory to the others. It keeps its tokens, and takes them in again once one has ended."""
@@ -161,6 +161,15 @@ class Decoder:
             if was_waiting := stepper in self._waiting:
                 self._waiting.remove(stepper)
             return was_waiting
+
+    def start_waiting(self) -> None:
+        """One thread at a time does this, or generations that fail at once would start each other ever deeper."""
+        with self._lock:
+            if self._is_starting:
+                return
+            self._is_starting = True
+        while (start := self._take_first_waiting()) is not None:
+            start()
 
     # Checking a request.
 
@@ -204,8 +213,8 @@ class Decoder:
             return False
 
     def _open(self, stepper: Stepper) -> bool:
-        """Give it a cache if there is room. It raises if there is none, and no running generation will leave any."""
-        if len(self._running) >= MAX_RUNNING:
+        """Give it a cache, unless it should wait. It raises if there is no room, and nobody who will leave any."""
+        if len(self._running) >= MAX_RUNNING or (self.is_packed and any(map(stepper.follows, self._running))):
             return False
         try:
             stepper.cache = self._caches.open(stepper.tokens, max(stepper.options.room, len(stepper.tokens)))
@@ -224,15 +233,6 @@ class Decoder:
             cache, stepper.cache = stepper.cache, None
             if cache is not None:
                 cache.close()
-
-    def _start_waiting(self) -> None:
-        """One thread at a time does this, or generations that fail at once would start each other ever deeper."""
-        with self._lock:
-            if self._is_starting:
-                return
-            self._is_starting = True
-        while (start := self._take_first_waiting()) is not None:
-            start()
 
     def _take_first_waiting(self) -> Callable[[], None] | None:
         """What starts or refuses it, unless it must wait on. None overtakes it, so a large one is not kept out."""

@@ -9,6 +9,7 @@ from typing import Protocol
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import Network, Run
 from foxfire.host.running.job import as_foxfire_error
+from foxfire.operators.attention.packed import PAGE_TOKENS
 from foxfire.text.decoding.caches import CHUNK_TOKENS, Cache
 from foxfire.text.decoding.generation import Ending, Generation, Listener
 from foxfire.text.decoding.sampling import Sampler
@@ -39,6 +40,8 @@ class StepperOwner(Protocol):
 
     def withdraw(self, stepper: "Stepper") -> bool: ...
 
+    def start_waiting(self) -> None: ...
+
 
 class Stepper:
     """It has one run at a time, whose callback starts the next. `tokens` are the prompt's and then the new ones."""
@@ -62,6 +65,13 @@ class Stepper:
             self._owner.finish(self, self.interruption)
         elif (run := self._run) is not None:
             run.cancel()
+
+    def follows(self, other: "Stepper") -> bool:
+        """Whether it would compute the very page that another, no less urgent, is about to."""
+        if other.cache is None or other.options.priority > self.options.priority:
+            return False
+        stop = other.cache.length + PAGE_TOKENS
+        return stop < len(self.tokens) and stop <= len(other.tokens) and self.tokens[:stop] == other.tokens[:stop]
 
     def expiry(self) -> FoxfireError:
         return FoxfireError(Status.DEADLINE_EXCEEDED, f"the timeout of {self.options.timeout:g} s passed")
@@ -97,10 +107,12 @@ class Stepper:
             ending = self._take_result(run)
         except Exception as error:
             ending = as_foxfire_error(error, "generating")
-        if ending is None:
-            self.go_on()
-        else:
+        if ending is not None:
             self._owner.finish(self, ending)
+            return
+        self.go_on()
+        if run.rows > 1:  # Others may be waiting for this part of the prompt.
+            self._owner.start_waiting()
 
     def _take_result(self, run: Run) -> Ending | None:
         assert self.cache is not None
