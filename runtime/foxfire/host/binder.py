@@ -14,6 +14,7 @@ from foxfire.values import DeviceTensor, Tensor
 
 _STRING = 8
 _NAMES_SHOWN = 12
+_ONLY_TEXT = frozenset([str])
 
 
 class Binder:
@@ -23,7 +24,9 @@ class Binder:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._inputs = {spec.name: spec.declared for spec in inputs}
         self._outputs = dict.fromkeys(spec.name for spec in outputs)
-        self._defaults = {spec.name: None for spec in inputs if spec.declared.kind == "optional"} | dict(defaults)
+        self._all_outputs = tuple(self._outputs)
+        optional = [spec.name for spec in inputs if spec.declared.kind == "optional"]
+        self._defaults: dict[str, Value] = {**dict.fromkeys(optional), **defaults}
         # The type and shape of the last array that each input took as it was. The next is seldom different.
         self._accepted: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
 
@@ -32,7 +35,7 @@ class Binder:
         if not isinstance(given, (dict, Mapping)):
             message = f"inputs must be a dict from names to values, got {type(given).__name__}"
             raise FoxfireError(Status.INVALID_VALUE, message)
-        bound: dict[str, Value] = dict(self._defaults)
+        bound: dict[str, Value] = self._defaults.copy()
         for name, value in given.items():
             bound[name] = self.bind_input(name, value)
         if len(bound) < len(self._inputs):
@@ -42,9 +45,10 @@ class Binder:
         return bound
 
     def bind_input(self, name: str, value: Any) -> Any:
-        if type(value) is np.ndarray and self._accepted.get(name) == (value.dtype, value.shape):
+        if type(value) is np.ndarray and self._accepted.get(name) == (dtype := value.dtype, value.shape):
             flags = value.flags
-            if flags.c_contiguous and flags.aligned and value.nbytes <= LIMITS.max_tensor_bytes:
+            is_usable = flags.c_contiguous and flags.aligned and value.nbytes <= LIMITS.max_tensor_bytes
+            if is_usable and (not dtype.hasobject or _ONLY_TEXT.issuperset(map(type, value.flat))):
                 return value
         if name not in self._inputs:
             raise _unknown("input", name, self._inputs)
@@ -52,14 +56,14 @@ class Binder:
             bound = conform(value, self._inputs[name])
         except FoxfireError as error:
             raise error.within(f"input {name!r}") from None
-        if bound is value and type(value) is np.ndarray and value.dtype.kind != "O":  # Strings are checked one by one.
+        if bound is value and type(value) is np.ndarray:
             self._accepted[name] = value.dtype, value.shape
         return bound
 
     def bind_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
         """The names asked for, once each; all of them if none is."""
         if not names:
-            return tuple(self._outputs)
+            return self._all_outputs
         if isinstance(names, str):
             raise FoxfireError(Status.INVALID_NAME, f"outputs must be a list of names, such as [{names!r}]")
         for name in names:

@@ -95,8 +95,11 @@ class DeviceManager:
     @property
     def idle_bytes(self) -> int:
         """Working memory and results that are kept for later runs. They count until something needs their room."""
-        kept = sum([each.idle_bytes() for each in self._keepers])
-        return kept + (0 if self.backend.arenas is None else self.backend.arenas.idle_bytes())
+        arenas = self.backend.arenas
+        kept = 0 if arenas is None else arenas.idle_bytes()
+        for keeper in self._keepers:
+            kept += keeper.idle_bytes()
+        return kept
 
     @property
     def network_count(self) -> int:
@@ -182,7 +185,9 @@ class DeviceManager:
                 os.sched_setaffinity(0, before)
 
     def _make_room(self, used_bytes: int) -> None:
-        if self.backend.arenas is not None and used_bytes + self.idle_bytes > self.memory_bytes:
+        if used_bytes + self.idle_bytes <= self.memory_bytes:
+            return
+        if self.backend.arenas is not None:
             self.backend.arenas.release_idle()
         for keeper in self._keepers:
             if (excess := used_bytes + self.idle_bytes - self.memory_bytes) > 0:
@@ -210,12 +215,12 @@ class DeviceContext(RunContext):
     _input_bytes = 0  # Of the inputs that had to be put in the device's memory.
 
     def __init__(self, device: DeviceManager, trace: Trace | None) -> None:
-        super().__init__(trace)
+        RunContext.__init__(self, trace)
         self.device = device
 
     def claim_memory(self, nbytes: int) -> None:
         if nbytes > self._claimed:
-            super().claim_memory(nbytes)
+            RunContext.claim_memory(self, nbytes)
             self.device.claim(self, self._input_bytes + nbytes)
             self._claimed = nbytes
 

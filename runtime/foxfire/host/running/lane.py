@@ -101,27 +101,18 @@ class Lane:
             return min(offers, key=lambda offer: _rank(offer.run))
         return offers[0] if offers else None
 
-    def offer_alone(self, run: Run) -> Offer | None:
-        """The one way to start a run that has no other beside it, if there is just one and it need not wait."""
-        roots = self.itinerary(run.requested).roots
-        if len(roots) > 1 or self.states or self.in_place or self.delay_ns or run.expires_ns <= run.queued_ns:
+    def idle_device_for(self, run: Run, itinerary: Itinerary) -> DeviceManager | None:
+        """Where a run that has no other beside it starts, if there is just one way to start and it need not wait."""
+        if len(itinerary.roots) > 1 or self.states or self.in_place or self.delay_ns or run.expires_ns <= run.queued_ns:
             return None
-        device = roots[0].idle_device()
-        return Offer(run, None, roots[0], device) if device else None
+        return itinerary.roots[0].idle_device()
 
-    def open_job(self, first: Run, now: int) -> Job:
-        """Take `first` from the queue if it is there, with the runs that can be merged with it."""
-        runs, requested = [first], first.requested
-        if self.waiting:
-            self.waiting.remove(first)
-            if companions := self._take_companions(first, now):
-                runs += companions
-                requested = tuple(sorted({name for run in runs for name in run.requested}))
-        job = Job(runs, self.itinerary(requested), self.batcher)
-        self.jobs.append(job)
-        for run in runs:
-            self.job_of[run] = job
-        return job
+    def take_batch(self, first: Run, now: int) -> tuple[list[Run], Itinerary]:
+        """Take `first` from the queue, with the runs that can be merged with it."""
+        self.waiting.remove(first)
+        runs = [first, *self._take_companions(first, now)]
+        requested = tuple(sorted({name for run in runs for name in run.requested})) if runs[1:] else first.requested
+        return runs, self.itinerary(requested)
 
     def unload(self) -> None:
         self.partitions.clear()

@@ -140,7 +140,8 @@ class Run:
     def mark_started(self, now: int) -> None:
         self.started_ns = self.started_ns or now
         self._queue_timeout = None
-        self.expires_ns = min(self._deadline_ns, now + (LIMITS.max_run_seconds or math.inf) * 1e9)
+        limit_ns = now + (LIMITS.max_run_seconds or math.inf) * 1e9
+        self.expires_ns = limit_ns if limit_ns < self._deadline_ns else self._deadline_ns
 
     def expiry(self) -> FoxfireError:
         """Why the run ends at `expires_ns`."""

@@ -5,12 +5,12 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.devices.device import DeviceContext
-from foxfire.host.running.itinerary import CompiledPartition
+from foxfire.host.devices.device import DeviceContext, DeviceManager
+from foxfire.host.running.itinerary import CompiledPartition, Itinerary
 from foxfire.host.running.job import Job, Outcome
 from foxfire.host.running.lane import Lane, Offer
 from foxfire.host.running.run import Run
@@ -27,7 +27,8 @@ _REGROUP_NS = 50_000_000
 Ended = list[tuple[Lane, Run]]
 
 
-class Task(NamedTuple):
+@dataclass(slots=True)
+class Task:
     """One partition of a job, which holds a slot of the context's device."""
 
     lane: Lane
@@ -148,9 +149,10 @@ class Scheduler:
             lane.unfinished.add(run)
             if refusal := self._refusal(lane, run.sequence):
                 self._end(lane, run, refusal)
-            elif not self._lanes and (offer := lane.offer_alone(run)):  # An idle host has nothing to choose.
-                self._lanes[lane] = None
-                task = self._start(lane, offer, run.queued_ns, run if inline else None)
+            elif not self._lanes and (device := lane.idle_device_for(run, way := lane.itinerary(run.requested))):
+                self._lanes[lane] = None  # An idle host has nothing to choose.
+                job = self._open_job(lane, [run], way, run.queued_ns)
+                task = self._start(lane, job, way.roots[0], device, inline)
             else:
                 self._lanes[lane] = None
                 if run.sequence is None:
@@ -213,11 +215,13 @@ class Scheduler:
         """Start all that can start. One task of the run `own` is returned, for the caller to compute."""
         kept = None
         while self._lanes and (choice := self._choose(now := time.monotonic_ns())):
-            lane, offer = choice
-            if offer.job is None and offer.run.expires_ns <= now:
-                self._cancel(lane, offer.run, offer.run.expiry())
-            else:
-                kept = self._start(lane, offer, now, None if kept else own) or kept
+            lane, (run, job, partition, device) = choice
+            if job is None and run.expires_ns <= now:
+                self._cancel(lane, run, run.expiry())
+                continue
+            job = job or self._open_job(lane, *lane.take_batch(run, now), now)
+            is_own = kept is None and own is not None and lane.job_of.get(own) is job
+            kept = self._start(lane, job, partition, device, is_own) or kept
         return kept
 
     def _choose(self, now: int) -> tuple[Lane, Offer] | None:
@@ -235,18 +239,24 @@ class Scheduler:
         self._lanes[lane] = self._lanes.pop(lane)
         return lane, offer
 
-    def _start(self, lane: Lane, offer: Offer, now: int, own: Run | None) -> Task | None:
-        """Take the device. The task is returned if it belongs to the run `own`, and otherwise given to a worker."""
-        run, job, partition, device = offer
-        if job is None:
-            job = lane.open_job(run, now)
-            run.leads_batch = True
-            for each in job.runs:
-                each.batch_size, each.merged = job.rows, len(job.runs)
-                each.mark_started(now)
-                self._alarm.set(each.expires_ns)
+    def _open_job(self, lane: Lane, runs: list[Run], itinerary: Itinerary, now: int) -> Job:
+        job = Job(runs, itinerary, lane.batcher)
+        lane.jobs.append(job)
+        runs[0].leads_batch = True
+        for run in runs:
+            lane.job_of[run] = job
+        for run in runs:
+            run.batch_size, run.merged = job.rows, len(runs)
+            run.mark_started(now)
+            self._alarm.set(run.expires_ns)
+        return job
+
+    def _start(
+        self, lane: Lane, job: Job, partition: CompiledPartition, device: DeviceManager, is_own: bool
+    ) -> Task | None:
+        """Take the device. The task is returned if it is the caller's own, and otherwise given to a worker."""
         task = Task(lane, job, partition, job.begin(partition, device))
-        if own is not None and lane.job_of.get(own) is job:
+        if is_own:
             task.context.thread = threading.get_ident()
             return task
         try:
@@ -292,7 +302,7 @@ class Scheduler:
                 lane.paused_until_ns = time.monotonic_ns() + _REGROUP_NS
                 if lane.waiting:
                     self._alarm.set(lane.paused_until_ns)
-            following = self._dispatch(None if self._ended or job.error else job.runs[0])
+            following = self._dispatch(None if self._ended or job.error else job.runs[0]) if self._lanes else None
             ended = self._take_ended()
         self._deliver(ended)
         if regroups:
@@ -333,7 +343,9 @@ class Scheduler:
         if run.error is not None:
             self._end(lane, run, run.error)
         elif job.error is None:
-            run.outputs = {name: answers[name] for name in run.requested}
+            run.outputs = outputs = {}
+            for name in run.requested:
+                outputs[name] = answers[name]
             if run.sequence is not None:
                 run.sequence.commit()
             self._end(lane, run, None)
