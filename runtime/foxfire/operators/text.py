@@ -1,7 +1,7 @@
 """Operators on strings, which are object arrays of str, and n-gram counting."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from foxfire.operators.record import operator
 from foxfire.operators.traits import Trait
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+_CELLS_AT_ONCE = 1 << 16
+_POINTER_BYTES = np.dtype(object).itemsize
 
 
 def each_of(function: Callable[[Any], Any], x: Array, dtype: Any = object) -> Array:
@@ -30,12 +32,15 @@ def look_up(numbers: Mapping[Any, int], x: Array) -> Array:
     return np.fromiter(map(numbers.get, x.ravel().tolist(), itertools.repeat(-1)), np.int64, x.size).reshape(x.shape)
 
 
-def pad_lists(lists: Array, pad: str) -> tuple[Array, Array]:
-    """An array of lists of strings as a tensor with one more axis, and the lists' lengths."""
-    counts = each_of(len, lists, np.int64)
-    y = full((*lists.shape, int(counts.max(initial=0))), pad, np.dtype(object))
-    y[np.arange(y.shape[-1]) < counts[..., None]] = np.fromiter(itertools.chain.from_iterable(lists.flat), object)
-    return y, counts
+def pad_lists(lists: list[list[str]], shape: tuple[int, ...], pad: str) -> Array:
+    """A list of strings for each element of `shape`, as a tensor with one more axis."""
+    width = max(map(len, lists), default=0)
+    check_tensor_size((*shape, width), _POINTER_BYTES)
+    cells: list[str] = []
+    for each in lists:
+        cells += each
+        cells += [pad] * (width - len(each))
+    return np.fromiter(cells, object, len(cells)).reshape(*shape, width)
 
 
 def compile_pattern(pattern: str, *, longest_match: bool = False) -> Any:
@@ -59,7 +64,8 @@ broadcasting_operator("StringConcat", kernels={20: string_concat})
 
 
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
-    return pad_lists(each_of(lambda text: text.split(delimiter or None, maxsplit), x), "")
+    parts = [text.split(delimiter or None, maxsplit) for text in x.flat]
+    return pad_lists(parts, x.shape, ""), np.fromiter(map(len, parts), np.int64, x.size).reshape(x.shape)
 
 
 operator("StringSplit", kernels={20: string_split}, traits=Trait.CLERICAL)
@@ -91,9 +97,9 @@ def string_normalizer(
     def normalize(x: Array) -> Array:
         if x.shape[:-1] not in ((), (1,)) or not x.ndim:
             raise mismatch(f"X must have shape [C] or [1, C], got {list(x.shape)}")
-        kept = x[each_of(lambda word: fold(word) not in stops, x, bool)]
-        y = each_of(_CASES[case_change_action], kept) if kept.size else np.array([""], object)
-        return y.reshape(*x.shape[:-1], -1)
+        kept = [word for word in x.flat if fold(word) not in stops] if stops else x.flat
+        words = [*map(_CASES[case_change_action], kept)] or [""]
+        return np.array(words, object, ndmin=x.ndim)
 
     return normalize
 
@@ -101,29 +107,9 @@ def string_normalizer(
 operator("StringNormalizer", kernels={10: string_normalizer}, traits=Trait.CLERICAL, factory=True)
 
 
-class _Grams:
-    """The pool's n-grams of one length, as a trie with a sorted array of keys for each level."""
-
-    def __init__(self, tokens: Array, columns: Array, vocabulary: int) -> None:
-        self.base, self.levels = vocabulary + 1, []
-        prefixes = np.zeros(len(tokens), np.int64)
-        for token in tokens.T:
-            keys, prefixes = np.unique(prefixes * self.base + token, return_inverse=True)
-            self.levels.append(keys)
-        self.columns = np.empty(len(self.levels[-1]), np.int64)
-        self.columns[prefixes] = columns
-
-    def find(self, tokens: Array, stride: int) -> tuple[Array, Array]:
-        """The row and the output column of each n-gram whose tokens are `stride` apart."""
-        starts = np.ones((len(tokens), tokens.shape[1] - (len(self.levels) - 1) * stride), bool)
-        rows, places = np.nonzero(starts)
-        prefixes = np.zeros(len(rows), np.int64)
-        for level, keys in enumerate(self.levels):
-            wanted = prefixes * self.base + tokens[rows, places + level * stride]  # An unknown token, -1, is no key.
-            prefixes = np.searchsorted(keys, wanted)
-            found = keys.take(prefixes, mode="clip") == wanted
-            rows, places, prefixes = rows[found], places[found], prefixes[found]
-        return rows, self.columns[prefixes]
+def _grams(tokens: list[Any], length: int, stride: int) -> Iterable[Any]:
+    """Each run of `length` tokens that are `stride` apart, as a tuple; or the tokens themselves."""
+    return tokens if length == 1 else zip(*[tokens[place * stride :] for place in range(length)], strict=False)
 
 
 def tf_idf_vectorizer(
@@ -140,32 +126,43 @@ def tf_idf_vectorizer(
 ) -> Callable[[Array], Array]:
     check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
     pool, columns = np.array(pool_strings or pool_int64s, object), np.array(ngram_indexes, np.int64)
-    numbers = {token: number for number, token in enumerate(dict.fromkeys(pool))}
-    sections = dict(enumerate(np.split(look_up(numbers, pool), ngram_counts[1:]), 1))
+    sections = dict(enumerate(np.split(pool, ngram_counts[1:]), 1))
     counts = [len(section) / length for length, section in sections.items()]
     if any(count % 1 for count in counts) or sum(counts) != len(columns) or columns.min(initial=0) < 0:
         raise FoxfireError(Status.INVALID_MODEL, "ngram_counts and ngram_indexes do not describe the pool")
-    tries = [
-        _Grams(section.reshape(-1, length), own, len(numbers))
-        for (length, section), own in zip(
-            sections.items(), np.split(columns, np.cumsum(counts[:-1], dtype=int)), strict=True
-        )
-        if min_gram_length <= length <= max_gram_length and len(section)
-    ]
+    # For each length, the column of each of its n-grams.
+    known: dict[int, dict[Any, int]] = {}
+    owned = np.split(columns, np.cumsum(counts[:-1], dtype=int))
+    for (length, section), own in zip(sections.items(), owned, strict=True):
+        if min_gram_length <= length <= max_gram_length and len(section):
+            grams = section if length == 1 else map(tuple, section.reshape(-1, length))
+            known[length] = dict(zip(grams, own.tolist(), strict=True))
     factors = full([int(columns.max(initial=-1)) + 1], 1, np.dtype(np.float32))
     if len(weights) and mode != "TF":
         check_parallel(weights=weights, ngram_indexes=ngram_indexes)
         factors[columns] = weights
 
+    is_weighted, one = bool((factors != 1).any()), np.float32(1)
+
     def vectorize(x: Array) -> Array:
         check_rank("X", x, 1, 2)
-        tokens = np.atleast_2d(look_up(numbers, x))
-        y = full((len(tokens), len(factors)), 0, factors.dtype)
-        for trie in tries:
-            gaps = len(trie.levels) - 1
-            for stride in range(1, 1 + (min(max_skip_count + 1, (tokens.shape[1] - 1) // gaps) if gaps else 1)):
-                np.add.at(y, trie.find(tokens, stride), 1)
-        return ((y > 0 if mode == "IDF" else y) * factors).reshape(*x.shape[:-1], len(factors))
+        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
+        check_tensor_size((len(rows), len(factors)), factors.itemsize)
+        y = np.zeros(len(rows) * len(factors), factors.dtype)
+        cells: list[int] = []
+        for length, column_of in known.items():
+            strides = min(max_skip_count + 1, (x.shape[-1] - 1) // (length - 1)) if length > 1 else 1
+            for stride, (row, tokens) in itertools.product(range(1, strides + 1), enumerate(rows)):
+                start, found = row * len(factors), map(column_of.get, _grams(tokens, length, stride))
+                cells += [start + column for column in found if column is not None]
+                if len(cells) > _CELLS_AT_ONCE:
+                    np.add.at(y, cells, one)
+                    cells = []
+        np.add.at(y, np.array(cells, np.intp), one)
+        y = y.reshape(*x.shape[:-1], len(factors))
+        if mode == "IDF":
+            np.minimum(y, one, out=y)
+        return np.multiply(y, factors, out=y) if is_weighted else y
 
     return vectorize
 

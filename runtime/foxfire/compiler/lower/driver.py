@@ -17,6 +17,7 @@ from foxfire.compiler.lower.destinations import Destinations
 from foxfire.compiler.lower.emitter import Emitter, main_order, with_innermost
 from foxfire.compiler.lower.emulation import label_of, refusal
 from foxfire.compiler.lower.fusion import Group, Reader, fuse
+from foxfire.compiler.lower.ordering import with_text_apart
 from foxfire.compiler.lower.rules import (  # noqa: F401
     block_lookups,
     elementwise,
@@ -111,7 +112,7 @@ class GraphLowering:
         for value in self.graph.outputs:
             self.emitter.label = Label(((str(value.name), "Copy"),))
             lowered.outputs.append((values.slot(value), numbers.get(value)))
-        lowered.items = needed_items(lowered.items, lowered.producers, lowered.outputs)
+        lowered.items = with_text_apart(needed_items(lowered.items, lowered.producers, lowered.outputs), self.shapes)
         used = {slot for item in lowered.items if isinstance(item, Emulation) for slot in item.reads}
         used.update(slot for slot, _ in lowered.outputs)
         lowered.constants = {slot: tensor for slot, tensor in lowered.constants.items() if slot in used}

@@ -62,7 +62,10 @@ class Arenas:
             self._idle.append(arena)
 
     def idle_bytes(self) -> int:
-        return sum([arena.size for arena in self._idle]) if self._idle else 0
+        total = 0
+        for arena in self._idle:
+            total += arena.size
+        return total
 
     def release_idle(self) -> None:
         self._idle.clear()

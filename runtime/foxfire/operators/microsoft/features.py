@@ -1,6 +1,8 @@
 """The operators that skl2onnx uses for text, hashing and distances."""
 
+import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,9 +20,19 @@ from foxfire.operators.record import MICROSOFT, operator
 from foxfire.operators.text import compile_pattern, each_of, pad_lists
 from foxfire.operators.traits import Trait
 
+# What converters write: a run of one class of characters, or one character. Python's matcher gives the same tokens
+# as RE2 for these, also in linear time, and its calls cost a fiftieth as much.
+_CLASS = r"\[\^?(?:[A-Za-z0-9](?:-[A-Za-z0-9])?|[_ ',.;:!?]|\\[wd])+\]"
+_PLAIN_PATTERN = re.compile(rf"(?:{_CLASS}|\\w|\\d)\+?|\\w\\w\+|\\b(?:\\w)?\\w\+\\b|[ ,;:!\"'/_-]|\\[.?()\[\]|]")
+
+
+def _pattern(expression: str) -> Any:
+    checked = compile_pattern(expression, longest_match=True)
+    return re.compile(expression, re.ASCII) if _PLAIN_PATTERN.fullmatch(expression) else checked
+
 
 def _splitter(separators: Sequence[str]) -> Callable[[str], list[str]]:
-    patterns = [compile_pattern(each, longest_match=True) for each in separators]
+    patterns = [_pattern(each) for each in separators]
 
     def split(text: str) -> list[str]:
         tokens = [text]
@@ -32,8 +44,8 @@ def _splitter(separators: Sequence[str]) -> Callable[[str], list[str]]:
 
 
 def _matcher(expression: str) -> Callable[[str], list[str]]:
-    pattern = compile_pattern(expression, longest_match=True)
-    return lambda text: [match.group() for match in pattern.finditer(text)]
+    pattern = _pattern(expression)
+    return (lambda text: [match.group() for match in pattern.finditer(text)]) if pattern.groups else pattern.findall
 
 
 def tokenizer(
@@ -46,12 +58,16 @@ def tokenizer(
     start, end = (["\x02"], ["\x03"]) if mark else ([], [])
 
     def tokens(text: str) -> list[str]:
-        return start + [each for each in split(text) if len(each) >= max(mincharnum, 1)] + end
+        kept = (
+            [each for each in split(text) if len(each) >= mincharnum] if mincharnum > 1 else filter(None, split(text))
+        )
+        return [*start, *kept, *end]
 
     def tokenize(x: Array) -> Array:
-        check_type("X", x, "object")
+        if not x.dtype.hasobject:
+            check_type("X", x, "object")
         check_rank("X", x, 1, 2)
-        return pad_lists(each_of(tokens, x), pad_value)[0]
+        return pad_lists([*map(tokens, x.flat)], x.shape, pad_value)
 
     return tokenize
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from foxfire.graph.function import constant
 from foxfire.graph.tensors import constant_tensor
-from foxfire.passes.driver import Replacement, Rewriter, rule
+from foxfire.passes.driver import Replacement, Rewriter, has_one_reader, producer, rule, with_inputs
 
 
 @rule("TreeEnsembleClassifier", "LinearClassifier", "SVMClassifier", domain="ai.onnx.ml")
@@ -20,3 +20,14 @@ def number_labels(node: ir.Node, rewriter: Rewriter) -> Replacement:
     numbered = ir.Node(node.domain, node.op_type, node.inputs, [*kept, numbers], num_outputs=2, version=node.version)
     labels = constant(constant_tensor(np.array(strings, object)))
     return [ir.node("Gather", [labels, numbered.outputs[0]]).outputs[0], numbered.outputs[1]]
+
+
+@rule("Identity")
+def name_labels(node: ir.Node, rewriter: Rewriter) -> Replacement:
+    """Identity(Gather(strings, x)) -> Gather(strings, x). Converters give the labels their name in this way."""
+    gather = producer(node.inputs[0], "Gather")
+    if gather is None or gather.graph is not node.graph or not has_one_reader(gather.outputs[0]):
+        return None
+    table = gather.inputs[0]
+    is_of_strings = table is not None and table.dtype == ir.DataType.STRING
+    return with_inputs(gather, gather.inputs) if is_of_strings and rewriter.may_merge(gather, node) else None
