@@ -13,7 +13,7 @@ spec:
       image: registry.example.com/foxfire:0.1.0
       args:
         - serve
-        - /mnt/models
+        - /mnt/models # Or "{{.Name}}=/mnt/models", to serve the one model there under the service's name.
         - --http-port=8080
         - --grpc-port=9000
         - --drain-seconds=10

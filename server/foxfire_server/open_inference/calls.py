@@ -27,6 +27,7 @@ _EXTENSIONS = (
     *("trace", "logging"),
 )
 _UPLOAD = re.compile(rf"file:({layout.VERSION.pattern})/{re.escape(layout.MODEL_FILE)}")
+_MAX_FILE_NAME = 255
 
 
 class OpenInferenceCalls:
@@ -94,13 +95,19 @@ class OpenInferenceCalls:
         for key, contents in parameters.items():
             if not key.startswith("file:"):
                 continue
+            if len(key.removeprefix("file:")) > _MAX_FILE_NAME:  # Triton's status and words, which its clients match.
+                cause = f"the name of an uploaded file has more than {_MAX_FILE_NAME} characters"
+                raise FoxfireError(Status.INTERNAL_ERROR, f"failed to poll from model repository: {cause}")
             if not self.door.settings.allow_uploads:
                 raise FoxfireError(Status.PERMISSION_DENIED, "uploads are off; start the server with --allow-uploads")
             if not (match := _UPLOAD.fullmatch(key)) or not isinstance(contents, bytes):
                 message = f"an upload is bytes under the name 'file:VERSION/{layout.MODEL_FILE}', got {key!r}"
                 raise FoxfireError(Status.INVALID_NAME, message)
             files[int(match[1])] = contents
-        self.repository.load(name, config, files)
+        try:
+            self.repository.load(name, config, files)
+        except FoxfireError as error:
+            raise error.within("failed to load") from None  # Triton's words, which its clients match.
 
     def unload(self, name: str, parameters: Parameters) -> None:
         self._check_control_mode()

@@ -63,7 +63,7 @@ def build(host: HostManager, recipe: Recipe, settings: ServerSettings, models: M
 def _build_network(host: HostManager, recipe: Recipe, settings: ServerSettings, models: Models) -> ServedModel:
     function = load(recipe.source)
     signature, queueing = recipe.check(function), Queueing(recipe.config)
-    controls, carried = sequencing.Controls(recipe.config, function), recipe.carried_pairs()
+    controls, carried = sequencing.Controls(recipe.config, function), recipe.carried_pairs(function)
     network = host.add(
         function,
         name=recipe.name,
@@ -162,6 +162,8 @@ def _reported_config(recipe: Recipe, signature: Signature, batchable: bool) -> C
         config.dynamic_batching.SetInParent()
     if config.version_policy.WhichOneof("policy_choice") is None:
         config.version_policy.latest.num_versions = 1
+    for step in config.ensemble_scheduling.step:
+        step.model_version = step.model_version if step.HasField("model_version") else -1
     completion.complete(config, signature)
     return config
 

@@ -39,7 +39,7 @@ class Recipe:
         try:
             signature = completion.describe(function, self.config, self.folder)
             controls = sequencing.Controls(self.config, function)
-            binder = carry(function, self.carried_pairs()).binder
+            binder = carry(function, self.carried_pairs(function)).binder
             for sample in self.config.model_warmup:
                 try:
                     binder.bind_inputs(warm_up_inputs(sample, signature, self.folder) | controls.for_warm_up())
@@ -49,8 +49,8 @@ class Recipe:
             raise unreadable(error) from None
         return signature
 
-    def carried_pairs(self) -> list[Carried]:
-        return sequencing.carried_pairs(self.config, self.folder)
+    def carried_pairs(self, function: Function) -> list[Carried]:
+        return sequencing.carried_pairs(self.config, function, self.folder)
 
     def check_source(self) -> ast.Module:
         """Raises unless a Python step's file can be read as Python. Nothing in it is run."""

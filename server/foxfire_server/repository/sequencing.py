@@ -108,15 +108,18 @@ def _check_id(value: int | str, name: str, dtype: np.dtype[Any]) -> None:
         raise FoxfireError(Status.INVALID_VALUE, message)
 
 
-def carried_pairs(config: Config, folder: Path | None) -> list[Carried]:
+def carried_pairs(config: Config, function: Function, folder: Path | None) -> list[Carried]:
     """Clients can ask for a state that is listed as an output. `folder` is the model's."""
     pairs, listed = [], {each.name for each in config.output}
+    ranks = {spec.name: len(spec.shape or ()) for spec in function.inputs}
     for state in config.sequence_batching.state:
         try:
             initial = _initial_value(state, folder)
         except FoxfireError as error:
             raise error.within(f"state {state.input_name!r}") from None
-        initial = initial[np.newaxis] if config.max_batch_size else initial
+        # Without a max_batch_size, the dims may still count on the batch axis with which Triton completes a model.
+        has_rows = config.max_batch_size or ranks.get(state.input_name) == initial.ndim + 1
+        initial = initial[np.newaxis] if has_rows else initial
         pairs.append(Carried(state.input_name, state.output_name, initial, visible=state.output_name in listed))
     return pairs
 

@@ -85,7 +85,7 @@ def answer(self, request, together):
             here = pathlib.Path(asked["place"]); (here / str(os.getpid())).touch()
             while len(list(here.iterdir())) < 2 and not request.is_cancelled(): time.sleep(0.005)
         case "call":
-            response = pb.InferenceRequest(model_name=asked["other"], inputs=request.inputs()).exec()
+            response = pb.InferenceRequest(model_name=asked["other"].encode(), inputs=request.inputs()).exec()
             if response.has_error(): raise pb.TritonModelException(response.error().message())
             x = pb.get_output_tensor_by_name(response, "y").as_numpy()
     return pb.InferenceResponse(output_tensors=[pb.Tensor("y", x * self.factor + self.add)])

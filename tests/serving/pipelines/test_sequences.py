@@ -88,6 +88,12 @@ def test_string_ids_an_initial_state_from_a_file_and_expiry(stub, root, name):
     wait_until(lambda: "START flag" in str(numbers(stub, [message(name, "brief", 0)])))
 
 
+def test_a_state_may_leave_out_the_batch_axis_that_triton_would_complete(stub, root, name):
+    save_folder(root / name, {1: digits()}, digits_config().replace(estate.ROWS, ""))
+    stub.load(name)
+    assert numbers(stub, [message(name, 1, 1, start=True), message(name, 1, 2, end=True)]) == [1, 12]
+
+
 def test_a_reload_lets_open_sequences_finish(server, stub, root, name):
     save_folder(root / name, {1: digits()}, digits_config())
     stub.load(name)
@@ -143,5 +149,5 @@ BAD_CONFIGS = {
 @pytest.mark.parametrize(("config", "cause"), BAD_CONFIGS.values(), ids=BAD_CONFIGS)
 def test_a_configuration_that_does_not_fit_is_refused(stub, root, name, config, cause):
     save_folder(root / name, {1: digits()}, config)
-    with fails(Code.INVALID_ARGUMENT, cause):
+    with fails(Code.INVALID_ARGUMENT, "failed to load", cause):
         stub.load(name)

@@ -109,12 +109,13 @@ def test_a_charts_command_line_serves(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_server_can_exit_on_error_and_do_without_a_port(tmp_path):
+@pytest.mark.parametrize("port", ["http", "grpc"])
+def test_a_server_can_exit_on_error_and_do_without_a_port(tmp_path, port):
     save(affine(), tmp_path / "sound.onnx")
     save(b"not a model", tmp_path / "broken.onnx")
-    arguments = ["serve", tmp_path, "--grpc-port=0", "--allow-http=false", "--exit-on-error=true"]
+    arguments = ["serve", tmp_path, "--grpc-port=0", "--http-port=0", f"--allow-{port}=false", "--exit-on-error=true"]
     ended = subprocess.run([sys.executable, "-m", "foxfire_server.cli", *arguments], capture_output=True, text=True)
-    assert ended.returncode == 1 and "http=off" in ended.stderr and "'broken'" in ended.stderr
+    assert ended.returncode == 1 and f"{port}=off" in ended.stderr and "'broken'" in ended.stderr
 
 
 def test_there_is_no_cuda_region(server, stub):

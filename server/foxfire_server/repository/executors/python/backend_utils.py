@@ -55,6 +55,11 @@ class TritonError:
         return self._code
 
 
+def _text(name: object) -> str:
+    """A name is often read from a tensor, and so is bytes."""
+    return name.decode() if isinstance(name, bytes) else str(name)
+
+
 def as_bytes(array: Any) -> Any:
     """An array in which each string, and any other object, has become bytes. One of numbers stays as it is."""
     if array.dtype.kind not in "OSUT":
@@ -77,7 +82,7 @@ class Tensor:
     def __init__(self, name: str, array: Any) -> None:
         if not isinstance(array, np.ndarray | np.generic):
             raise TritonModelException(f"tensor {name!r} needs a NumPy array, got {type(array).__name__}")
-        self._name = name
+        self._name = _text(name)
         self._array: Any = np.asarray(array)
 
     @staticmethod
@@ -160,8 +165,8 @@ class InferenceRequest:
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
         self._id, self._correlation_id, self._flags, self._timeout = request_id, correlation_id, flags, timeout
-        self._inputs, self._outputs = list(inputs), list(requested_output_names)
-        self._model, self._version = model_name, int(model_version)
+        self._inputs, self._outputs = list(inputs), list(map(_text, requested_output_names))
+        self._model, self._version = _text(model_name), int(model_version)
         self._parameters = dict(parameters or {})
 
     def inputs(self) -> list[Tensor]:
@@ -197,14 +202,15 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> InferenceResponse:
         if decoupled:
             raise TritonModelException("decoupled models are not supported")
+        id = self._correlation_id
         outputs, error = server.ask(
             "infer",
             model=self._model,
             version="" if self._version < 0 else str(self._version),
             inputs=arrays_of(self._inputs),
             outputs=self._outputs,
-            request_id=self._id,
-            correlation_id=self._correlation_id if isinstance(self._correlation_id, str) else int(self._correlation_id),
+            request_id=_text(self._id),
+            correlation_id=_text(id) if isinstance(id, str | bytes) else int(id),
             flags=int(self._flags),
             timeout=int(self._timeout),
             parameters=self._parameters,
@@ -328,7 +334,7 @@ def get_model_dir() -> str:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(server.ask("ready", model=model_name, version=str(model_version)))
+    return bool(server.ask("ready", model=_text(model_name), version=_text(model_version)))
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from foxfire.errors import FoxfireError, Status
@@ -21,6 +21,8 @@ from foxfire_server.repository.queueing import Queueing
 from foxfire_server.repository.recipes import Recipe
 from foxfire_server.repository.served import RequestOptions
 
+_LOST = "the sequence's state was lost with the model's process"
+
 
 @dataclass(eq=False)
 class PythonSequence:
@@ -29,7 +31,8 @@ class PythonSequence:
     instance: Instance
     idle_seconds: float
     process: ModelProcess | None = None  # From its first request on.
-    last_run: Run | None = None
+    unfinished: int = 0
+    idle_since_ns: int = field(default_factory=time.monotonic_ns)
     is_closed: bool = False
 
     @property
@@ -42,13 +45,9 @@ class PythonSequence:
             return "the sequence has been closed"
         if self.is_lost:
             return _LOST
-        idle_since = self.last_run.ended_ns if self.last_run is not None else 0
-        if idle_since and time.monotonic_ns() - idle_since > self.idle_seconds * 1e9:
+        if not self.unfinished and time.monotonic_ns() - self.idle_since_ns > self.idle_seconds * 1e9:
             return f"the sequence has expired: it was idle for {self.idle_seconds:g} s"
         return None
-
-
-_LOST = "the sequence's state was lost with the model's process"
 
 
 class _Waiting(NamedTuple):
@@ -106,7 +105,9 @@ class PythonExecutor(HostlessExecutor):
             self._admit(run)
             if (refusal := self._lack_of_room(run)) is None:
                 if sequence is not None:
-                    run.priority, sequence.last_run = 0, run  # None may overtake another of its sequence.
+                    run.priority = 0  # None may overtake another of its sequence.
+                    sequence.unfinished += 1
+                    run.add_done_callback(lambda _: self._rest(sequence))
                 waiting = _Waiting(run, options, sequence, shapes)
                 bisect.insort(self._waiting, waiting, key=lambda each: each.run.priority)
                 self._alarm.set(run.expires_ns)
@@ -144,6 +145,11 @@ class PythonExecutor(HostlessExecutor):
         super().abort(cause)
         for instance in busy:
             instance.process.kill()
+
+    def _rest(self, sequence: PythonSequence) -> None:
+        with self._lock:
+            sequence.idle_since_ns = time.monotonic_ns()
+            sequence.unfinished -= 1
 
     def _lack_of_room(self, run: Run) -> FoxfireError | None:
         if len(self._waiting) >= self._max_queue + len(self._idle):
