@@ -31,6 +31,7 @@ _FOR_GRPC = {
     "grpc-max-connection-age": "grpc.max_connection_age_ms",
     "grpc-max-connection-age-grace": "grpc.max_connection_age_grace_ms",
 }
+_REPOSITORIES = ("model-repository", "model-repo", "model-store")  # Triton takes abbreviations too.
 _CERTIFICATES = {"grpc-server-cert": "tls_cert", "grpc-server-key": "tls_key", "grpc-root-cert": "tls_client_ca"}
 _TYPES: dict[str, Any] = {
     **{name: kind for name, (kind, _) in _RENAMED.items()},
@@ -38,7 +39,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(_CERTIFICATES, _FILE),
     **dict.fromkeys(("grpc-use-ssl", "grpc-use-ssl-mutual", "log-info", "log-warning", "log-error"), bool),
     **dict.fromkeys(("repository-poll-secs", "log-verbose"), _COUNT),
-    **dict.fromkeys(("model-repository", "model-store", "http-address", "grpc-address", "trace-config"), str),
+    **dict.fromkeys((*_REPOSITORIES, "http-address", "grpc-address", "trace-config"), str),
 }
 # They protect something or choose what is served, so to ignore them would do harm. Each with what to do instead.
 _REFUSED = {
@@ -91,7 +92,7 @@ def translate(values: Mapping[str, Any], is_given: Callable[[str], bool]) -> Tra
     for name, remedy in _REFUSED.items():
         if name in flags:
             raise click.UsageError(f"--{name} is not supported, and is not safe to ignore: {remedy}")
-    result = Translation([*flags.pop("model-repository", ()), *flags.pop("model-store", ())])
+    result = Translation([path for name in _REPOSITORIES for path in flags.pop(name, ())])
     result.settings = {setting: flags.pop(name)[-1] for name, (_, setting) in _RENAMED.items() if name in flags}
     result.settings |= _address(flags) | _encryption(flags) | _control(flags, values, is_given)
     _tracing(flags.pop("trace-config", ()), result)
