@@ -68,7 +68,7 @@ class _Checker:
         wiring.check_members(signature, steps, [self._member(step).signature for step in steps])
         return f"An ensemble of {', '.join(step.model for step in steps)}.", signature
 
-    def _member(self, step: wiring.Step) -> CheckedVersion:
+    def _member(self, step: wiring.EnsembleStep) -> CheckedVersion:
         if step.model not in self._findings:
             raise FoxfireError(Status.INVALID_MODEL, f"{step}: there is no such model")
         versions = self.versions_of(step.model)

@@ -89,6 +89,21 @@ def test_strings_are_any_bytes_and_the_model_may_complete_its_configuration(serv
     assert_refused(post("\u017e"), 400, "binary_data")
 
 
+SENDING = """
+def execute(self, requests):
+    import threading
+    response = pb.InferenceResponse([pb.Tensor("y", -requests[0].inputs()[0].as_numpy())])
+    send = requests[0].get_response_sender().send
+    threading.Timer(0.01, send, [response, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL]).start()
+"""
+
+
+def test_a_response_may_be_sent_after_execute_has_returned(stub, root, name):
+    save_python(root / name, SENDING)
+    stub.load(name)
+    equal(stub.infer(name, {"x": X})["y"], -X)
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

@@ -14,8 +14,8 @@ from foxfire.host.running.threads import Workers
 from foxfire.values import to_host
 from foxfire_server.repository.executors import steps
 from foxfire_server.repository.executors.hostless import HostlessExecutor
-from foxfire_server.repository.executors.steps import Outcome, Passed
-from foxfire_server.repository.executors.wiring import Step
+from foxfire_server.repository.executors.steps import Passed, StepOutcome
+from foxfire_server.repository.executors.wiring import EnsembleStep
 from foxfire_server.repository.served import RequestOptions, ServedModel
 from foxfire_server.repository.signature import Signature
 
@@ -23,7 +23,7 @@ from foxfire_server.repository.signature import Signature
 class _Progress:
     """How far one request has come. A value is kept only while it has `readers` to come; the caller is one."""
 
-    def __init__(self, run: Run, options: RequestOptions, needed: Sequence[Step], has_rows: bool) -> None:
+    def __init__(self, run: Run, options: RequestOptions, needed: Sequence[EnsembleStep], has_rows: bool) -> None:
         self.run, self.options = run, options
         self.deadline_ns = math.inf
         self.values = {name: Passed(value, has_rows) for name, value in run.inputs.items()}
@@ -32,7 +32,7 @@ class _Progress:
         self.unfinished = {step.index for step in needed}
         self.running: dict[int, Run] = {}
 
-    def take_ready(self) -> list[tuple[Step, dict[str, Passed]]]:
+    def take_ready(self) -> list[tuple[EnsembleStep, dict[str, Passed]]]:
         """The steps that can start, with their inputs. An optional input that the request left out stays out."""
         ready = [step for step in self.waiting if not step.after & self.unfinished]
         self.waiting = [step for step in self.waiting if step.after & self.unfinished]
@@ -53,7 +53,7 @@ class EnsembleExecutor(HostlessExecutor):
         host: HostManager,
         name: str,
         signature: Signature,
-        plan: Sequence[Step],
+        plan: Sequence[EnsembleStep],
         members: Sequence[ServedModel],
         let_go: Callable[[], None],
     ) -> None:
@@ -94,7 +94,7 @@ class EnsembleExecutor(HostlessExecutor):
         self._workers.close()
         self._let_go()
 
-    def _steps_for(self, outputs: Sequence[str]) -> list[Step]:
+    def _steps_for(self, outputs: Sequence[str]) -> list[EnsembleStep]:
         needed: set[int] = set()
         pending = [self._makers[name].index for name in outputs if name in self._makers]
         while pending:
@@ -116,7 +116,7 @@ class EnsembleExecutor(HostlessExecutor):
         else:
             self._answer(progress)
 
-    def _start(self, progress: _Progress, ready: Sequence[tuple[Step, dict[str, Passed]]]) -> None:
+    def _start(self, progress: _Progress, ready: Sequence[tuple[EnsembleStep, dict[str, Passed]]]) -> None:
         for step, inputs in ready:
             if progress.run.ended_ns:
                 return
@@ -133,7 +133,7 @@ class EnsembleExecutor(HostlessExecutor):
             if progress.run.ended_ns:
                 step_run.cancel()
 
-    def _step_done(self, progress: _Progress, step: Step, outcome: Outcome) -> None:
+    def _step_done(self, progress: _Progress, step: EnsembleStep, outcome: StepOutcome) -> None:
         if isinstance(outcome, FoxfireError):
             self._finish(progress.run, outcome.within(str(step)))
             return

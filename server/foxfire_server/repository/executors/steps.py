@@ -24,7 +24,7 @@ class Passed(NamedTuple):
     has_rows: bool
 
 
-Outcome: TypeAlias = dict[str, Passed] | FoxfireError
+StepOutcome: TypeAlias = dict[str, Passed] | FoxfireError
 
 
 def fitted_shape(shape: Shape, has_rows: bool, target: Shape | None, wants_rows: bool) -> Shape | None:
@@ -57,7 +57,7 @@ def call(
     inputs: Mapping[str, Passed],
     outputs: Sequence[str],
     options: RequestOptions,
-    done: Callable[[Outcome], None],
+    done: Callable[[StepOutcome], None],
 ) -> Run | None:
     """Give `model` a request, which counts in its statistics. `done` is called once, on any thread, this one too."""
     model, started_ns = model.for_sequence(options.sequence), time.monotonic_ns()

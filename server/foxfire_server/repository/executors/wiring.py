@@ -16,7 +16,7 @@ _MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
-class Step:
+class EnsembleStep:
     """`inputs` and `outputs` go from the model's names to the ensemble's. An empty `version` is the latest."""
 
     index: int
@@ -43,14 +43,14 @@ def _invalid(message: str) -> FoxfireError:
     return FoxfireError(Status.INVALID_PROPERTY, message)
 
 
-def read_steps(config: Config) -> list[Step]:
+def read_steps(config: Config) -> list[EnsembleStep]:
     """Raises unless each tensor has one source and the steps have an order."""
     steps = []
     for index, entry in enumerate(config.ensemble_scheduling.step):
         version = str(entry.model_version) if entry.HasField("model_version") and entry.model_version >= 0 else ""
         inputs, outputs = dict(sorted(entry.input_map.items())), dict(sorted(entry.output_map.items()))
-        steps.append(Step(index, entry.model_name, version, inputs, outputs))
-    makers: dict[str, Step | None] = {entry.name: None for entry in config.input}
+        steps.append(EnsembleStep(index, entry.model_name, version, inputs, outputs))
+    makers: dict[str, EnsembleStep | None] = {entry.name: None for entry in config.input}
     for step in steps:
         for name in step.outputs.values():
             if name in makers:
@@ -72,7 +72,7 @@ def read_steps(config: Config) -> list[Step]:
     return steps
 
 
-def check_members(ensemble: Signature, steps: Sequence[Step], members: Sequence[Signature | None]) -> None:
+def check_members(ensemble: Signature, steps: Sequence[EnsembleStep], members: Sequence[Signature | None]) -> None:
     """Raises unless the two ends of each connection agree. A member whose signature is not known is passed over."""
     known = [(step, member) for step, member in zip(steps, members, strict=True) if member is not None]
     sources = {
@@ -100,7 +100,7 @@ def _own_end(place: str, tensor: Tensor, ensemble: Signature) -> _End:
     return _End(place, tensor.datatype, tensor.inner_shape, ensemble.batched)
 
 
-def _check_names(step: Step, member: Signature) -> None:
+def _check_names(step: EnsembleStep, member: Signature) -> None:
     for kind, keys, tensors in (("input", step.inputs, member.inputs), ("output", step.outputs, member.outputs)):
         if unknown := [key for key in keys if key not in tensors]:
             raise _invalid(f"the model has no {kind} {unknown[0]!r}; it has {list_names(tensors)}")
@@ -140,7 +140,7 @@ def members_first(name: str, recipes: Sequence[Recipe], recipes_of: Callable[[st
                     visit([*chain, member], recipes_of(member))
                     order[member] = None
             except FoxfireError as error:
-                raise error.within(str(Step(index, member, "", {}, {}))) from None
+                raise error.within(str(EnsembleStep(index, member, "", {}, {}))) from None
 
     visit([name], recipes)
     return list(order)

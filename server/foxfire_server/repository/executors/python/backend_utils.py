@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import json
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
@@ -10,6 +11,7 @@ import numpy as np
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 1
 
 # In the order of Triton's numbers for them, which start at 1.
@@ -139,6 +141,23 @@ class InferenceResponse:
         return self._error
 
 
+class InferenceResponseSender:
+    """For an `execute` that returns None. No model is decoupled, so it takes one response."""
+
+    def __init__(self, request: "InferenceRequest") -> None:
+        self.response: InferenceResponse | None = None
+        self.finished = threading.Event()
+        self.is_cancelled = request.is_cancelled
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        if response is not None:
+            if self.response is not None:
+                raise TritonModelException("a request has one response, since decoupled models are not supported")
+            self.response = response
+        if flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL:
+            self.finished.set()
+
+
 class PreferredMemory:
     """Every tensor is in the host's memory, whatever is preferred."""
 
@@ -149,6 +168,7 @@ class InferenceRequest:
     """A request that the model is given, which has a `key`, or one that it makes of another model."""
 
     key = 0
+    sender: InferenceResponseSender | None = None
 
     def __init__(
         self,
@@ -198,6 +218,10 @@ class InferenceRequest:
 
     def is_cancelled(self) -> bool:
         return self.key in server.cancelled
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        self.sender = self.sender or InferenceResponseSender(self)
+        return self.sender
 
     def exec(self, decoupled: bool = False) -> InferenceResponse:
         if decoupled:

@@ -65,7 +65,7 @@ def answer(
 ) -> None:
     """To "ready" with a bool, and to "infer" with the outputs and the error."""
 
-    def done(outcome: steps.Outcome) -> None:
+    def done(outcome: steps.StepOutcome) -> None:
         if isinstance(outcome, FoxfireError):
             reply(({}, (f"model {asked['model']!r}: {outcome.message}", _CODES.get(outcome.status, "INVALID_ARG"))))
         else:

@@ -22,6 +22,7 @@ from typing import Any
 from foxfire_server.repository.executors.python import backend_utils
 
 _ORPHAN_SECONDS = 10  # How long it may go on once the server has gone.
+_CANCEL_POLL_SECONDS = 0.05
 
 
 class _Link:
@@ -100,7 +101,10 @@ class _Instance:
         self._model = model
 
     def execute(self, batch: list[dict[str, Any]]) -> list[tuple[dict[str, Any], tuple[str, str] | None]]:
-        responses = self._await(self._model.execute([_request(**fields) for fields in batch]))
+        requests = [_request(**fields) for fields in batch]
+        responses = self._await(self._model.execute(list(requests)))
+        if responses is None and all(request.sender for request in requests):
+            responses = [self._await(_sent_response(request)) for request in requests]
         if not isinstance(responses, list | tuple) or len(responses) != len(batch):
             got = f"a list of {len(responses)}" if isinstance(responses, list | tuple) else type(responses).__name__
             raise TypeError(
@@ -121,6 +125,14 @@ def _request(key: int, inputs: dict[str, Any], **fields: Any) -> backend_utils.I
     request = backend_utils.InferenceRequest(inputs=backend_utils.tensors_of(inputs), **fields)
     request.key = key
     return request
+
+
+async def _sent_response(request: backend_utils.InferenceRequest) -> backend_utils.InferenceResponse | None:
+    """It may come from a thread of the model's, or from a task, which runs only while this waits."""
+    sender = request.get_response_sender()
+    while not sender.finished.is_set() and not request.is_cancelled():
+        await asyncio.to_thread(sender.finished.wait, _CANCEL_POLL_SECONDS)
+    return sender.response
 
 
 def _response(response: object) -> tuple[dict[str, Any], tuple[str, str] | None]:
