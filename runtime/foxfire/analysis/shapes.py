@@ -161,14 +161,27 @@ class _Analysis:
 
     def _loop(self, site: ShapeSite) -> None:
         carried = [site.info(index) for index in range(2, len(site.inputs))]
-        # The condition may be a scalar or have one element, and may change between the two.
-        is_vector = bool(site.attribute("body").inputs[0].shape)  # The kernel counts in the rank that is declared.
-        counters = [Info(ir.DataType.INT64, (1,) if is_vector else ()), Info(ir.DataType.BOOL)]
-        trips = site.scalar(0) if site.has(0) else 1
-        runs = isinstance(trips, int) and trips > 0 and (not site.has(1) or site.scalar(1) == 1)
-        for result in self._iterate(site, counters, carried, [], skipped=1):
+        body = site.attribute("body")
+        # The kernel gives the number and the condition the ranks that are declared.
+        number, condition = ((1,) if each.shape else () for each in body.inputs[:2])
+        counters = [Info(ir.DataType.INT64, number), Info(ir.DataType.BOOL, condition)]
+        trips, starts = site.scalar(0) if site.has(0) else 1, not site.has(1) or site.scalar(1) == 1
+        results = self._iterate(site, counters, carried, [], skipped=1)
+        length, runs = None, isinstance(trips, int) and trips > 0 and starts
+        is_counted = site.has(0) and trips is not None and starts and self._never_breaks(body)
+        if results and is_counted and (runs or not isinstance(trips, int)):
+            assert trips is not None
+            site.assume_nonnegative(trips - 1, "the loop has no iterations")
+            length, runs = trips, True
+        for result in results:
             # After no iterations there is nothing to stack, so not even the rank is certain.
-            site.output((None, *result.shape) if runs and result.shape is not None else None, dtype=result.dtype)
+            site.output((length, *result.shape) if runs and result.shape is not None else None, dtype=result.dtype)
+
+    def _never_breaks(self, body: ir.Graph) -> bool:
+        again = body.outputs[0]
+        while (node := again.producer()) and (node.domain, node.op_type) == ("", "Identity") and node.inputs[0]:
+            again = node.inputs[0]
+        return again is body.inputs[1] or self.shapes[again].contents == (1,)
 
     def _scan(self, site: ShapeSite) -> None:
         if site.opset < 9:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -34,6 +35,7 @@ from foxfire.compiler.lower.site import (
     Counted,
     DeclinedError,
     Fusible,
+    InlinedBody,
     LoweringSite,
     Recipe,
     Standalone,
@@ -42,6 +44,7 @@ from foxfire.compiler.lower.site import (
 from foxfire.compiler.lower.table import Lowerings
 from foxfire.compiler.lower.values import Values
 from foxfire.dtypes import numpy_type
+from foxfire.errors import Status
 from foxfire.graph.function import Function, all_graphs, captures, place, reads, subgraphs
 from foxfire.graph.symbolic import Expr, symbols_of
 
@@ -78,11 +81,13 @@ def keep_assumptions(original: Function, lowered: LoweredGraph) -> None:
 
 
 class GraphLowering:
-    def __init__(self, graph: ir.Graph, model: _Model) -> None:
+    """With an `outer` one, the graph is a body whose steps go among those of that."""
+
+    def __init__(self, graph: ir.Graph, model: _Model, outer: "GraphLowering | None" = None) -> None:
         self.graph, self.model, self.shapes = graph, model, model.shapes
-        self.emitter = model.new_emitter()
-        self.lowered = LoweredGraph(self.emitter.items)
-        self.values = Values(self.lowered, self.shapes, self.emitter)
+        self.emitter: Emitter = outer.emitter if outer else model.new_emitter()
+        self.lowered: LoweredGraph = outer.lowered if outer else LoweredGraph(self.emitter.items)
+        self.values: Values = outer.values if outer else Values(self.lowered, self.shapes, self.emitter)
         self.sites: dict[ir.Node, LoweringSite] = {}
         self.recipes: dict[ir.Node, Recipe] = {}
         self.reasons: dict[ir.Node, str] = {}
@@ -100,9 +105,7 @@ class GraphLowering:
                 values.new_slot(value)
             else:
                 values.unnamed_slot()
-        for value in self.outputs:
-            self.readers[value].append(Reader(None))
-        groups = fuse(self.sites, self.recipes, self.readers)
+        groups = self._fuse()
         numbers: dict[ir.Value, int] = {}
         for number, node in enumerate(self.graph):
             lowered.producers.append([numbers[value] for value in reads(node) if value in numbers])
@@ -117,6 +120,33 @@ class GraphLowering:
         used.update(slot for slot, _ in lowered.outputs)
         lowered.constants = {slot: tensor for slot, tensor in lowered.constants.items() if slot in used}
         return lowered
+
+    def _fuse(self) -> dict[ir.Node, Group]:
+        for value in self.outputs:
+            self.readers[value].append(Reader(None))
+        return fuse(self.sites, self.recipes, self.readers)
+
+    def _inline(self, site: LoweringSite, graph: ir.Graph) -> InlinedBody:
+        body = GraphLowering(graph, self.model, self)
+        for node in graph:
+            is_native = node not in body.reasons and not isinstance(body.recipes.get(node), Counted)
+            require(is_native, f"a native kernel for node {node.name!r} ({node.op_type}); its bodies are compiled")
+        site.reads += [(value, None) for value in (*body.readers, *graph.outputs)]
+        return body._emit_inline
+
+    def _emit_inline(self, inputs: Sequence[View]) -> list[View]:
+        emitter, groups, first = self.emitter, self._fuse(), len(self.emitter.items)
+        assert emitter.owner is not None
+        self.values.views.update(zip(self.graph.inputs, inputs, strict=True))
+        label = emitter.label
+        for node in self.graph:
+            emitter.label = label_of([node])
+            self._emit(emitter.owner, node, groups.get(node))
+        emitter.label = label
+        for item in emitter.items[first:]:
+            if isinstance(item, Check):  # The body may never run, so where a guard fails the interpreter decides.
+                item.guards = [replace(guard, status=Status.UNSUPPORTED_SHAPE) for guard in item.guards]
+        return [self.values.view(value) for value in self.graph.outputs]
 
     def _readings(self, values: Iterable[ir.Value], slots: Iterable[int]) -> list[Reading]:
         pairs = zip(values, slots, strict=True)
@@ -163,7 +193,11 @@ class GraphLowering:
     def _apply(self, apply: Callable[[LoweringSite], Recipe], site: LoweringSite) -> Recipe:
         node = site.node
         site.reads = [(value, index) for index, value in enumerate(node.inputs) if value is not None]
-        recipe = apply(site)
+        site.inline = functools.partial(self._inline, site)
+        try:
+            recipe = apply(site)
+        finally:
+            del site.inline  # It would make a cycle, which keeps the weights alive.
         site.require_native_types()
         if not isinstance(recipe, Standalone):
             require(not any(each.uses() or each in self.outputs for each in node.outputs[1:]), "a single output")

@@ -79,6 +79,13 @@ class Emitter(ABC):
         yield
         self.owner = owner
 
+    @contextmanager
+    def conditionally(self) -> Iterator[None]:
+        """For steps that may be skipped or repeated, and whose conversions no later step may therefore use."""
+        kept = dict(self._conversions), dict(self._made)
+        yield
+        self._conversions, self._made = kept
+
     def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
         """What `make` gave when the key was first met. Weights that several nodes read are thus prepared once."""
         if key not in self._made:

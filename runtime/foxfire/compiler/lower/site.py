@@ -67,6 +67,8 @@ class Counted:
     emit: Callable[[], tuple[View, View]]
 
 
+# Emits a subgraph's steps among those of the graph around it: from views of its inputs, those of its outputs.
+InlinedBody = Callable[[Sequence[View]], list[View]]
 Recipe = Fusible | Anchor | Standalone | Counted
 
 
@@ -77,6 +79,9 @@ def require(condition: object, what: str) -> None:
 
 class LoweringSite(Site):
     """`reads` are the values whose data the node's step will use, each with its position among the inputs."""
+
+    # Given by the driver. It declines unless every node of the subgraph is native.
+    inline: Callable[[ir.Graph], InlinedBody]
 
     def __init__(self, node: ir.Node, opset: int, shapes: Shapes, values: Values, emitter: Emitter) -> None:
         super().__init__(node, operator_of(node).inputs)

@@ -132,7 +132,7 @@ class Stretch:
 
     def _add_spans(self, outcome: Outcome, trace: Trace) -> None:
         for (name, args), (start, end) in zip(self._spans, itertools.pairwise(outcome.times), strict=False):
-            if end:
+            if 0 < start <= end:  # Steps in a loop show their last iteration, and those that were skipped nothing.
                 trace.add(name, TraceLevel.OPERATOR, start, end, args)
 
 

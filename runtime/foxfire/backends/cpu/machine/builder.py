@@ -12,10 +12,11 @@ import numpy as np
 from foxfire.backends.cpu.machine.target import Target
 from foxfire.compiler.ir.faults import Fault
 
-# The first words of a run's buffer addresses hold the numbers that a fault's message shows, and the next one the
-# address of the run's cancel flag.
+# The first words of a run's buffer addresses hold the numbers that a fault's message shows. The next has the address
+# of the run's cancel flag, and the last how many steps the walk is to jump, which is 0 between steps.
 DETAIL_WORDS = 2
-RESERVED_WORDS = DETAIL_WORDS + 1
+JUMP_WORD = DETAIL_WORDS + 1
+RESERVED_WORDS = JUMP_WORD + 1
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64, "half": 16, "float": 32, "double": 64}
 FLOATS = {"half": np.float16, "float": np.float32, "double": np.float64}

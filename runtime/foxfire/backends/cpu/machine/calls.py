@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from foxfire.backends.cpu.machine.builder import Builder, Val
 from foxfire.backends.cpu.machine.target import Target
 from foxfire.compiler.ir.buffers import Address
+from foxfire.compiler.ir.steps import Step
 from foxfire.graph.symbolic import Dim, Expr
 
 # The step's words, the run's buffer addresses, the chunk number, and this thread's scratch memory.
@@ -23,6 +24,13 @@ _KERNEL_ABI = ("ptr", "ptr", "i64", "ptr")
 @dataclass(frozen=True)
 class Fixed:
     value: Any
+
+
+@dataclass(eq=False)
+class Jump:
+    """Reaches a kernel as the distance from its own step to `target`, after which a walk that jumps goes on."""
+
+    target: Step | None = None
 
 
 class _Slot(Enum):
@@ -60,11 +68,11 @@ class KernelCall:
 
     def __init__(self, function: Callable[..., None], parameters: dict[str, Any]) -> None:
         self._function = function
-        self.arguments: list[Dim | Address | Routine] = []
+        self.arguments: list[Dim | Address | Routine | Jump] = []
         self._skeleton = {name: _map_leaves(value, self._extract) for name, value in parameters.items()}
 
     def _extract(self, leaf: Any) -> Any:
-        slot = {int: _Slot.SIZE, Address: _Slot.ADDRESS, Routine: _Slot.ROUTINE}.get(type(leaf))
+        slot = {int: _Slot.SIZE, Jump: _Slot.SIZE, Address: _Slot.ADDRESS, Routine: _Slot.ROUTINE}.get(type(leaf))
         slot = _Slot.SIZE if isinstance(leaf, Expr) else slot
         if slot is None:
             return leaf

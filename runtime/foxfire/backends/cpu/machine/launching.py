@@ -9,7 +9,7 @@ import numpy as np
 
 from foxfire.backends.cpu.machine import memory, walk
 from foxfire.backends.cpu.machine.builder import DETAIL_WORDS, RESERVED_WORDS
-from foxfire.backends.cpu.machine.calls import Routine
+from foxfire.backends.cpu.machine.calls import Jump, Routine
 from foxfire.backends.cpu.machine.jit import MachineCode
 from foxfire.backends.cpu.machine.memory import ALIGNMENT, address_of
 from foxfire.backends.cpu.machine.pool import Pool, shared_pool
@@ -66,12 +66,16 @@ class _CpuCode(Code):
         """The table, which is a row for each step and then all their arguments; and last each step's scratch."""
         rows: list[Dim] = []
         arguments: list[Dim] = []
+        positions = {step: position for position, step in enumerate(steps)}
         for step in steps:
             first_argument = len(steps) * walk.STEP_WORDS + len(arguments)
             rows += [self._code.addresses[step.call.kernel], step.call.chunks, first_argument]
             for each in step.call.kernel.arguments:
                 if isinstance(each, Address):
                     arguments += [numbers[each.buffer], each.offset]
+                elif isinstance(each, Jump):
+                    assert each.target is not None
+                    arguments.append(positions[each.target] - positions[step])
                 else:
                     arguments.append(self._code.addresses[each] if isinstance(each, Routine) else each)
         return [*rows, *arguments, *(step.call.scratch for step in steps)]
@@ -93,18 +97,8 @@ class _StepTable(Prepared):
     def launch(self, addresses: Array, scratch: int, context: RunContext, timed: bool) -> Outcome:
         addresses[DETAIL_WORDS] = cancel_flag = ctypes.addressof(context.cancel_flag)
         times = (ctypes.c_int64 * (self._step_count + 1))() if timed else None
-        times_address = ctypes.addressof(times) if times else 0
-        fields = (
-            self._address,
-            self._step_count,
-            address_of(addresses),
-            scratch,
-            self._thread_scratch,
-            cancel_flag,
-            times_address,
-            0,
-        )
-        record = c_arrays.array("q", fields)
+        table = self._address, self._step_count, address_of(addresses), scratch, self._thread_scratch
+        record = c_arrays.array("q", (*table, cancel_flag, ctypes.addressof(times) if times else 0, 0, 0))
         self._pool.walk(record.buffer_info()[0])
         fault = record[walk.FAULT]
         if not fault and not timed:

@@ -65,7 +65,8 @@ class Pool:
         """Run a step table, with the GIL released."""
         if self._unstarted:
             self._start_workers()
-        self._native.walk(self._address, run_record)
+        while self._native.walk(self._address, run_record):
+            pass  # A loop has paused, so that Python can handle a signal.
 
     def _start_workers(self) -> None:
         """If the system has no thread to give, the others take that worker's chunks, and the next walk tries again."""

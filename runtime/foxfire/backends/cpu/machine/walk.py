@@ -7,19 +7,21 @@ chunks are done: a worker that is asleep or descheduled, and holds no chunk, del
 
 import time
 
-from foxfire.backends.cpu.machine.builder import Builder, Index, Val
+from foxfire.backends.cpu.machine.builder import JUMP_WORD, Builder, Index, Val
 from foxfire.backends.cpu.machine.calls import Routine
 
 # A row of the step table: the kernel, its number of chunks, and the index of its first argument.
 STEP_WORDS = 3
 # A run's record, in words. FAULT becomes (step << 8) | code; TIMES is null or gets a time before and after each step.
-TABLE, STEPS, BUFFERS, SCRATCH, SCRATCH_STRIDE, CANCEL, TIMES, FAULT = range(8)
+TABLE, STEPS, BUFFERS, SCRATCH, SCRATCH_STRIDE, CANCEL, TIMES, FAULT, FIRST_STEP = range(9)
 # A pool's record, in bytes, with a cache line for each field that threads contend for.
 THREADS, STOP, CALLERS, OWNED, SLEEPERS, JOB, DONE, MUTEX, WAKE, RANGES = 0, 8, 64, 72, 128, 192, 256, 320, 448, 576
 LINE = 64
 MAX_CHUNKS = (1 << 31) - 1
 # About 0.2 ms: longer than the gap between steps, and short enough that an idle pool uses no processor.
 _SPINS = 8192
+# No earlier run tells how long a loop will take, so it comes back to Python this often.
+_PAUSE_AFTER_NS = 50_000_000
 
 
 def _read(k: Builder, address: Val, element: str = "i64") -> Val:
@@ -105,19 +107,26 @@ def _wake(k: Builder, pool: Val) -> None:
     k.call("pthread_mutex_unlock", pool + MUTEX)
 
 
+def _now(k: Builder) -> Val:
+    now = k.stack("[2 x i64]")
+    k.call("clock_gettime", k.constant(time.CLOCK_MONOTONIC, "i32"), now)
+    return k.load(now) * 1_000_000_000 + k.load(now + 8)
+
+
 def _stamp(k: Builder, run: Val, index: Index) -> None:
     with k.when(_field(k, run, TIMES, "i64").ne(0)):
-        now = k.stack("[2 x i64]")
-        k.call("clock_gettime", k.constant(time.CLOCK_MONOTONIC, "i32"), now)
-        k.store(_field(k, run, TIMES) + k.value(index) * 8, k.load(now) * 1_000_000_000 + k.load(now + 8))
+        k.store(_field(k, run, TIMES) + k.value(index) * 8, _now(k))
 
 
 def _walk(k: Builder, pool: Val, run: Val) -> None:
-    """Run every step. One caller at a time has the workers; the others compute alone meanwhile."""
-    threads = k.load(pool + THREADS)
+    """Run every step. One caller at a time has the workers; the others compute alone meanwhile.
+
+    It returns 1 if it has only paused, and is to be called again.
+    """
+    threads, jump = k.load(pool + THREADS), _field(k, run, BUFFERS) + JUMP_WORD * 8
     _update(k, "add", pool + CALLERS, 1)
-    _stamp(k, run, 0)
-    step = k.variable(0)
+    step, pause_ns = k.variable(_field(k, run, FIRST_STEP, "i64")), k.variable(0)
+    _stamp(k, run, step.get())
     with k.repeat(lambda: (step.get() < _field(k, run, STEPS, "i64")) & _is_live(k, run)):
         chunks = k.load(_field(k, run, TABLE) + step.get() * (STEP_WORDS * 8) + 8)
         alone = k.variable(chunks)
@@ -127,8 +136,17 @@ def _walk(k: Builder, pool: Val, run: Val) -> None:
             alone.set(0)
         with k.loop(0, alone.get()) as chunk:
             _run_chunk(k, run, step.get(), chunk, 0)
-        step.set(step.get() + 1)
+        distance = k.load(jump)
+        k.store(jump, 0)
+        step.set(step.get() + 1 + distance)
         _stamp(k, run, step.get())
+        with k.when(distance < 0):
+            now = _now(k)
+            pause_ns.set(k.select(pause_ns.get().eq(0), now + _PAUSE_AFTER_NS, pause_ns.get()))
+            with k.when(now > pause_ns.get()):
+                k.store(run + FIRST_STEP * 8, step.get())
+                _update(k, "sub", pool + CALLERS, 1)
+                k.leave(1)
     _update(k, "sub", pool + CALLERS, 1)
 
 
