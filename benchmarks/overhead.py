@@ -74,11 +74,16 @@ def running(backend: str, threads: int) -> Iterator[Row]:
             "Session.run": lambda: session.run(None, feed)[0],
             "a run handed to another thread": lambda: network.submit(feed).result()["y"],
         }
+        peer = runners.onnxruntime(model, threads)
+        calls["onnxruntime"] = lambda: peer(feed)[0]
         for call in calls.values():
             np.testing.assert_array_equal(call(), np.maximum(feed["x"], 0))
         timings = interleave(calls)
     bare = 1e6 * timings.seconds("bare")
-    for name in list(calls)[1:]:
+    times = 1 / timings.ratio("onnxruntime", "Session.run")
+    figure = f"{1e6 * timings.seconds('Session.run'):.0f} us, {times:.1f} times ONNX Runtime's"
+    yield "Session.run of one Relu takes", figure, against(times, at_most=2.5)
+    for name in list(calls)[1:-1]:
         added = 1e6 * timings.seconds(name) - bare
         yield f"{name} adds", f"{added:.0f} us to the Executable's {bare:.0f}", against(added, at_most=100)
 

@@ -19,7 +19,7 @@ def foxfire(model: Path, threads: int, backend: str = "cpu") -> Runner:
     return partial(Session(model, backend=backend, threads=threads).run, None)
 
 
-def onnxruntime(model: Path, threads: int) -> Runner:
+def onnxruntime(model: Path | bytes, threads: int) -> Runner:
     from onnxruntime import InferenceSession, SessionOptions
 
     options = SessionOptions()

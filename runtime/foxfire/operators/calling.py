@@ -131,7 +131,7 @@ def _decode(attribute: ir.Attr) -> Any:
 def read_only(value: Value) -> Value:
     if isinstance(value, np.ndarray):
         value = value.view()
-        value.setflags(False)
+        value.setflags(write=False)
     return [read_only(each) for each in value] if isinstance(value, list) else value
 
 

@@ -42,7 +42,7 @@ def _linear_scores(site: CpuSite, weights: Array, offsets: Array) -> View:
     x = _rows(site, features)
     rows = x.shape[0]
     if targets > _FEW_TARGETS and x.dtype == "float32":
-        out, right = View.fresh("float32", [rows, targets]), Matrices(view_of_array(np.float32(weights.T)[None]))
+        out, right = View.fresh("float32", [rows, targets]), Matrices(view_of_array(weights.T[None].astype(np.float32)))
         finish = site.sweep(source("float32") + load(view_of_array(offsets.astype(np.float32))), out)
         emit_product(emitter, matrix_rows(emitter.along(x, 1, x.dtype), 0), rows, features, right, (), finish, out)
         return out
@@ -93,8 +93,8 @@ def _margins(
         ceil_div(x.shape[0], _ROWS_IN_CHUNK),
         0,
         machine=kernels.SupportVectors(
-            view_of_array(np.float32(similarity.vectors)[picked].swapaxes(1, 2)).address,
-            view_of_array(np.float32(duals[:, picked] * (places == picked)).swapaxes(0, 1)).address,
+            view_of_array(similarity.vectors.astype(np.float32)[picked].swapaxes(1, 2)).address,
+            view_of_array(np.where(places == picked, duals[:, picked], 0).astype(np.float32).swapaxes(0, 1)).address,
             view_of_array(pairs[owners].astype(np.int64)).address,
             len(panels),
             features,
@@ -177,7 +177,7 @@ def _classifier(site: CpuSite, model: SvmClassifier) -> Standalone:
             scores = _probabilities(emitter, model, margins)
         elif classes == 2:
             scores = emitter.compute(
-                load(margins).cast("float32") * load(view_of_array(np.float32([-1, 1]))), (rows, 2)
+                load(margins).cast("float32") * load(view_of_array(np.array([-1, 1], np.float32))), (rows, 2)
             )
         else:
             scores = _in_float32(emitter, margins)
