@@ -42,7 +42,7 @@ _HOMES = {
     "check": "session",
     "register_operator": "operators.custom",
 }
-_MODULES = ("engine", "onnx_backend", "onnxifi", "quantization", "training")
+_MODULES = ("engine", "onnx_backend", "onnxifi", "ort", "quantization", "training")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from google.protobuf.message import EncodeError
 from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.forking import importing
+from foxfire.stand_ins import import_real
 
 # Later IR versions add only element types, and ONNX Runtime refuses any version that is newer than itself.
 _IR_VERSION = 10
@@ -24,8 +24,7 @@ class Runtime:
     def __init__(self, provider: str, threads: int) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read when the package is imported.
         try:
-            with importing():
-                import onnxruntime
+            onnxruntime = import_real("onnxruntime")
         except ImportError:
             message = "the onnxruntime backend needs the package onnxruntime: pip install onnxruntime"
             raise FoxfireError(Status.BACKEND_UNAVAILABLE, message) from None
