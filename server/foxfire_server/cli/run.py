@@ -44,7 +44,7 @@ def command(
 ) -> None:
     """Run a model once, or replay saved runs.
 
-    INPUT is a .npz, .npy, .pb or .json file, NAME=FILE, or a test_data_set folder, whose saved outputs are
+    INPUT is a .npz, .npy, .pb, .json or .csv file, NAME=FILE, or a test_data_set folder, whose saved outputs are
     compared too. MODEL may be a folder with model.onnx and such folders, as a capture is: then each is replayed.
     """
     from foxfire.graph.loader import load

@@ -18,10 +18,12 @@ from foxfire.documents import parse_json, without_repeats
 from foxfire.drafts import draft
 from foxfire.dtypes import Value, ValueSpec, ValueType, describe, is_whole, numpy_type
 from foxfire.errors import FoxfireError, Status
+from foxfire_server.cli.tables import read_table
 
 _STRING = onnx.TensorProto.STRING
 _COMPLEX = (onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128)
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}  # As --json prints them.
+_TABLES = (".csv", ".tsv")
 _PROTOS: dict[str, tuple[Any, Any]] = {
     "tensor": (onnx.TensorProto, numpy_helper.to_array),
     "sequence": (onnx.SequenceProto, numpy_helper.to_list),
@@ -33,7 +35,8 @@ _PROTOS: dict[str, tuple[Any, Any]] = {
 def read_inputs(arguments: Sequence[str], specs: Sequence[ValueSpec]) -> dict[str, Any]:
     """Each argument is FILE, NAME=FILE or a folder. A value without a name goes to the next input that has none."""
     inputs: dict[str, Any] = {}
-    for argument in sorted(arguments, key=_is_unnamed):
+    # A table goes last, because it must have a column for each input that is left.
+    for argument in sorted(arguments, key=lambda each: (_is_unnamed(each), each.lower().endswith(_TABLES))):
         name, _, file = argument.partition("=")
         if _is_unnamed(argument):
             found = _read_file(Path(argument), [spec for spec in specs if spec.name not in inputs])
@@ -89,8 +92,10 @@ def _read_file(path: Path, specs: Sequence[ValueSpec]) -> dict[str, Any]:
                 return _read_proto(path, specs, 0)
             case ".json":
                 return _read_json(path, specs)
+            case suffix if suffix in _TABLES:
+                return read_table(path, specs)
         path.stat()
-        raise ValueError("expected .npz, .npy, .pb, .json or a test_data_set folder")
+        raise ValueError("expected .npz, .npy, .pb, .json, .csv or a test_data_set folder")
 
 
 @contextmanager
