@@ -91,6 +91,8 @@ def embed_through(connections: "queue.SimpleQueue[http.client.HTTPConnection]", 
         answer = json.loads(connection.getresponse().read())
     finally:
         connections.put(connection)
+    if "data" not in answer:
+        raise runners.WrongAnswer(f"the server refused a text: {answer}")
     return np.frombuffer(base64.b64decode(answer["data"][0]["embedding"]), np.float32)
 
 
