@@ -32,9 +32,29 @@ def test_every_unknown_operator_is_reported(foxfire, model):
 def test_partitions_are_listed_and_drawn(foxfire, difference):
     (report,) = foxfire("check", difference, *SPLIT, "--draw", "plan.svg", "--json").json
     assert [each["depends_on"] for each in report["partitions"]] == [[], [0]]
-    texts = [each.text for each in ElementTree.parse("plan.svg").iter("{http://www.w3.org/2000/svg}text")]
-    assert {"1 Sub", "1 Relu"} <= set(texts)
+    assert {"1 Sub", "1 Relu", "a float32[N,2]", "← 0: gap float32[?,2]", "y float32[N,2], from 1"} <= set(drawn())
     assert "runs after" in foxfire("check", difference, *SPLIT).stdout
+
+
+def drawn():
+    return [each.text for each in ElementTree.parse("plan.svg").iter("{http://www.w3.org/2000/svg}text")]
+
+
+def test_layers_that_are_cut_alike_are_drawn_once(foxfire, model):
+    layers = " ".join(f"d{n} = Sub(v{n}, b) v{n + 1} = Relu(d{n})" for n in range(40))
+    name = model(f"g (float[2] v0, float[2] b) => (float[2] v40) {{ {layers} }}", "deep.onnx")
+    foxfire("check", name, *SPLIT, "--draw", "plan.svg")
+    assert {"deep.onnx", "2 to 79"} <= set(drawn())
+    picture = ElementTree.parse("plan.svg").getroot()
+    assert int(picture.get("height")) < 600
+    fills = [card.find("{*}rect").get("fill") for card in picture.findall("{*}g/{*}g")]
+    assert len(set(fills[:3])) == 3  # The inputs, and a partition on each device.
+
+
+def test_names_in_a_picture_stay_text(foxfire, difference):
+    Path(difference).write_bytes(Path(difference).read_bytes().replace(b"gap", b"<&\x1b"))
+    foxfire("check", difference, *SPLIT, "--draw", "plan.svg")
+    assert r"← 0: <&\x1b float32[?,2]" in drawn()
 
 
 def test_names_in_a_model_cannot_drive_the_terminal(foxfire, difference):

@@ -79,9 +79,10 @@ def command(
         else:
             report = check(file, threads=threads, devices=devices, plan=plan)
         if draw and report.ok:
+            from foxfire.graph.loader import load
             from foxfire_server.cli.drawing import draw_plan
 
-            write_text(draw, draw_plan(report))
+            write_text(draw, draw_plan(_model_name(file), load(file, weights=False), report))
         return report
 
     roots = [root_of(path) for path in paths]
@@ -96,6 +97,13 @@ def command(
     else:
         ok = _show_repository(check_versions(findings, check_file), summary, as_json)
     ctx.exit(0 if ok else 1)
+
+
+def _model_name(file: Path) -> str:
+    """Repositories and exporters call every file model.onnx, and put the name on a folder above it."""
+    parts = Path(os.path.abspath(file)).parts
+    named = [index for index, part in enumerate(parts) if part not in ("model.onnx", "onnx") and not part.isdecimal()]
+    return str(Path(*parts[named[-1] :]))
 
 
 def _show_file(report: Report, summary: bool, as_json: bool) -> bool:

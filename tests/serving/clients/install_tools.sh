@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Puts grpcurl and perf_analyzer in the bin folder of a virtual environment. Needs Debian or Ubuntu on x86-64, and
-# micromamba unless grpcurl is on the PATH.
+# micromamba unless grpcurl is on the PATH. The tests also call jq.
 set -euo pipefail
 venv=$(realpath "$1")
 tools=$venv/tools

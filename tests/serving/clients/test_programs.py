@@ -3,12 +3,18 @@
 import base64
 import csv
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import foxfire
+from foxfire_server.demo import MODEL
 from tests.serving.wire import X
 
 
@@ -37,6 +43,19 @@ def test_grpcurl_needs_no_proto_file(server):
     message = {"model_name": "affine", "inputs": [tensor], "outputs": [{"name": "z"}]}
     reply = json.loads(grpcurl("inference.GRPCInferenceService/ModelInfer", data=message))
     assert base64.b64decode(reply["rawOutputContents"][0]) == (-X).tobytes()
+
+
+def test_the_manual_checks_loads_runs_and_waits_with_grpcurl(server, tmp_path):
+    page = (Path(__file__).parents[3] / "docs/onnxifi.md").read_text(encoding="utf-8")
+    (script,) = re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    shutil.copy(MODEL, tmp_path)
+    command = ["bash", "-euo", "pipefail", "-c", script.replace("localhost:8001", server.grpc)]
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=120)
+    support, state, *logits, _, _ = printed.split()
+    assert (support, state) == ('["SUPPORT_NATIVE"]', "STATE_SIGNALLED")
+    (expected,) = foxfire.Session(MODEL, "interpreter").run(None, {"image": np.zeros((1, 1, 8, 8), np.float32)})
+    np.testing.assert_allclose(np.float32(logits), expected[0], atol=1e-4)
 
 
 @pytest.mark.parametrize(
