@@ -160,7 +160,8 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     dtype = _dtype(element_type)
     if dtype.kind in "OUST":
         raise RuntimeError("strings cannot be bound by address")
-    if min(shape, default=0) < 0 or (math.prod(shape) and not address):
+    size: int = math.prod(shape)
+    if min(shape, default=0) < 0 or (size and not address):
         raise RuntimeError(f"expected a buffer's address and sizes, got {address} and {list(shape)}")
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    memory = (ctypes.c_char * (size * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)

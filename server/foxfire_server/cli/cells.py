@@ -66,7 +66,7 @@ def to_array(cells: Sequence[Cell], dtype: np.dtype[Any], mark: str) -> Array:
     exact = np.array([math.nan if cell.text.lower() in _MISSING else float(_read(cell, mark)) for cell in cells])
     with np.errstate(over="ignore"):
         values = exact.astype(dtype)
-    for index in np.flatnonzero(np.isinf(values)):
+    for index in np.flatnonzero(np.isinf(values)).tolist():
         if cells[index].text.lower() not in _WORDS:
             raise cells[index].fault(f"is too large for {dtype}")
     return values

@@ -140,8 +140,8 @@ def _split_header(rows: list[_Row], spec: ValueSpec) -> tuple[_Row | None, list[
             raise ValueError(f"expected a header that names the input {spec.name!r}")
         start = 1 + next((i for i, row in enumerate(rows) if len(row.texts) == width and all(row.texts[1:])), 0)
         return rows[start - 1], rows[start:]
-    start = next((index for index, row in enumerate(rows) if any(map(looks_numeric, row.texts))), None)
-    if start is None:
+    start = next((index for index, row in enumerate(rows) if any(map(looks_numeric, row.texts))), len(rows))
+    if start == len(rows):
         raise ValueError(f"it has no row of numbers for the input {spec.name!r}")
     counting = [str(number) for number in range(width)]
     if rows[start].texts == ["", *counting[:-1]]:

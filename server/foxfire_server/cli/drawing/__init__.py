@@ -11,7 +11,6 @@ from foxfire_server.cli.drawing.canvas import GAP, Canvas, Card, device_colour
 from foxfire_server.cli.drawing.stages import Repeat, Stage, describe_spec, fold_repeats, stages_of
 
 _CARD_WIDTH, _LEAST_WIDTH, _COLUMNS = 290, 720, 4
-_NAMES_SHOWN = 6
 
 
 def draw_plan(name: str, function: Function, report: Report) -> str:
@@ -23,16 +22,17 @@ def draw_plan(name: str, function: Function, report: Report) -> str:
     columns = min(len(steps), max(_COLUMNS, math.isqrt(len(steps) // 2))) or 1
     canvas = Canvas(max(_LEAST_WIDTH, columns * (_CARD_WIDTH + GAP) - GAP))
     counts = f"{_counted(len(report.nodes), 'node')} in {_counted(len(stages), 'partition')}"
-    canvas.title(name, f"{counts}, {describe_size(report.memory_bytes)}")
+    gone = sum(node.partition is None for node in report.nodes)
+    canvas.title(name, f"{counts}, {describe_size(report.memory_bytes)}" + (f"; {gone} need no device" if gone else ""))
     for device in devices:
         canvas.key(colours[device], f"{device}: {_share(device, stages)}")
     canvas.band([[colours[device] for device in stage.partition.devices] for stage in stages])
-    canvas.row([Card("Inputs", _few([describe_spec(spec) for spec in function.inputs]))], 1)
+    canvas.row([Card("Inputs", [describe_spec(spec) for spec in function.inputs])], 1)
     for start in range(0, len(steps), columns):
         canvas.row([_card(step, colours) for step in steps[start : start + columns]], columns)
     makers = {name: stage.index for stage in stages for name in stage.outputs if len(stages) > 1}
     outputs = [describe_spec(s) + (f", from {makers[s.name]}" if s.name in makers else "") for s in function.outputs]
-    canvas.row([Card("Outputs", _few(outputs))], 1)
+    canvas.row([Card("Outputs", outputs)], 1)
     return canvas.svg()
 
 
@@ -42,7 +42,8 @@ def _card(step: Stage | Repeat, colours: dict[str, str]) -> Card:
         again = f"As {model}, {_counted(step.times, 'more time')}: the same devices, operators and types at the cuts."
         return Card(f"{step.first} to {step.first + step.period * step.times - 1}", [again], is_dashed=True)
     partition = step.partition
-    taken = [f"← {'input' if each.source is None else each.source}: {each.name} {each.type}" for each in step.crossings]
+    crossings = sorted(step.crossings, key=lambda each: each.source is None)
+    taken = [f"← {'input' if each.source is None else each.source}: {each.name} {each.type}" for each in crossings]
     sources = {each.source for each in step.crossings}
     taken += [f"← {index}: values that optimizing made" for index in partition.depends_on if index not in sources]
     operators = ", ".join(f"{count} {op_type}" for op_type, count in step.operators.most_common())
@@ -51,22 +52,15 @@ def _card(step: Stage | Repeat, colours: dict[str, str]) -> Card:
         f"{step.index}: {' or '.join(partition.devices)}",
         [size + (f", {step.emulated} emulated" if step.emulated else ""), operators],
         colours=[colours[device] for device in partition.devices],
-        above=_few(taken),
+        above=taken,
     )
 
 
 def _share(device: str, stages: Sequence[Stage]) -> str:
     own = [stage for stage in stages if device in stage.partition.devices]
     nodes = sum((stage.operators for stage in own), Counter()).total()
-    memory = sum(stage.partition.memory_bytes for stage in own)
-    return f"{_counted(nodes, 'node')} in {_counted(len(own), 'partition')}, {describe_size(memory)}"
+    return f"{_counted(nodes, 'node')} in {_counted(len(own), 'partition')}"
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _few(lines: list[str]) -> list[str]:
-    if len(lines) <= _NAMES_SHOWN + 1:
-        return lines
-    return [*lines[:_NAMES_SHOWN], f"and {len(lines) - _NAMES_SHOWN} more"]

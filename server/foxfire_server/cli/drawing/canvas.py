@@ -10,10 +10,10 @@ from foxfire_server.cli.common import printable
 
 GAP = 28
 _PADDING, _LINE, _HEAD, _CHARACTER = 10, 16, 26, 7.3
-_MOST_LINES = 8
+_MOST_LINES, _MOST_PARAGRAPHS = 8, 10
 _INDENT = "  "
-# Between words but for a count and its noun, between the parts of a path, and between dimensions.
-_BREAKS = re.compile(r"(?<![ \d])(?= )|(?= \w+\[)|(?<=\w/)|(?<=,)(?=\S)")
+# Between words but for a count and its noun, between the parts of a path, and before a named dimension.
+_BREAKS = re.compile(r"(?<![ \d])(?= )|(?= \w+\[)|(?<=\w/)|(?<=,)(?=[a-z])")
 _GREY = "#e6e6e6"
 
 
@@ -64,7 +64,7 @@ class Canvas:
         """Arrows lead from each card to the next, in reading order."""
         width, top = (self._width + GAP) / columns - GAP, self._y
         texts = [
-            [[line for each in part for line in _wrap(each, width)] for part in (card.above, card.lines)]
+            [[line for each in _few(part) for line in _wrap(each, width)] for part in (card.above, card.lines)]
             for card in cards
         ]
         height = _HEAD + max(sum(len(part) * _LINE + _PADDING for part in parts if part) for parts in texts) + 2
@@ -116,6 +116,13 @@ class Canvas:
 
     def _arrow(self, path: str) -> None:
         self._parts.append(f'<path d="{path}" fill="none" stroke="#222" marker-end="url(#tip)"/>')
+
+
+def _few(paragraphs: Sequence[str]) -> Sequence[str]:
+    """The card's tooltip has them all."""
+    if len(paragraphs) <= _MOST_PARAGRAPHS + 1:
+        return paragraphs
+    return [*paragraphs[:_MOST_PARAGRAPHS], f"and {len(paragraphs) - _MOST_PARAGRAPHS} more"]
 
 
 def _cut(text: str, width: float) -> str:
