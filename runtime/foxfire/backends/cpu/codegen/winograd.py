@@ -12,13 +12,14 @@ a mask exact, and lets no value reach an output whose window does not cover it.
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from foxfire.backends.cpu.codegen.product import Factor
 from foxfire.backends.cpu.codegen.rows import WindowRows
+from foxfire.backends.cpu.codegen.strips import strips
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
 from foxfire.backends.cpu.codegen.tile import WORD, TileArguments, call_tile
 from foxfire.backends.cpu.machine.builder import Builder, Val
@@ -107,13 +108,13 @@ def _along_each_axis(
 
 
 def _evaluate_patch(
-    k: Builder, table: Val, table_stride: Val, channels: Val, out: Val, out_stride: Val, scheme: Scheme
+    k: Builder, table: Val, table_stride: Val, channels: Val, out: Val, out_stride: Val, scheme: Scheme, even: bool
 ) -> None:
-    with k.loop(0, channels * WORD, k.lanes * WORD) as offset:
+    for strip in strips(k, channels, even):
         count = math.prod(axis.size for axis in scheme)
-        patch = [k.load(k.load(table + table_stride * tap, "ptr") + offset, "float", k.lanes) for tap in range(count)]
+        patch = [strip.load(k.load(table + table_stride * tap, "ptr"), "float") for tap in range(count)]
         for point, value in enumerate(_along_each_axis(scheme, patch, Filtering.evaluate)):
-            k.store(out + out_stride * point + offset, value)
+            strip.store(out + out_stride * point, value)
 
 
 def _interpolate_tile(
@@ -138,29 +139,31 @@ def _interpolate_tile(
     k.leave(needs_direct.to("i32"))
 
 
-def transform_routines(scheme: Scheme, width: int) -> tuple[Routine, Routine]:
-    evaluate = Routine(_evaluate_patch, ("ptr", "i64", "i64", "ptr", "i64"), (scheme,))
+def transform_routines(scheme: Scheme, width: int, even: bool) -> tuple[Routine, Routine]:
+    evaluate = Routine(_evaluate_patch, ("ptr", "i64", "i64", "ptr", "i64"), (scheme, even))
     return evaluate, Routine(_interpolate_tile, ("ptr", "ptr", "i64", "i64"), (width, scheme))
 
 
-def tile_stride(points: int, width: int) -> int:
+def tile_stride(points: int, width: Any) -> Any:
     """The bytes between two tiles' values, [point][width]. The extra line keeps them in different cache sets."""
     return points * width * WORD + 64
 
 
 def winograd(
     k: Builder, chunk: Val, scratch: Val, *,
-    patches: WindowRows, outputs: tuple[int, ...], image_dims: tuple[Val, ...], channels: Val, filters: Val,
-    direct: Factor, width: int, routines: tuple[Val, ...], tiling: Tiling, finish: Sweep, offsets: tuple[Val, ...],
+    patches: WindowRows, outputs: tuple[int, ...], images: Val, image_dims: tuple[Val, ...], channels: Val,
+    filters: Val, direct: Factor, width: Val, routines: tuple[Val, ...], tiling: Tiling, finish: Sweep,
+    offsets: tuple[Val, ...],
 ) -> None:  # fmt: skip
     """The rows of `tiling` are tiles of `outputs` pixels. Output channels are taken `width` at a time, and
-    `filters` are [that block][point][panel][channel][panel width]. `direct` has the weights as they are."""
+    `filters` are [group][that block][point][panel][channel][column]. `direct` has the weights as they are."""
     evaluate, interpolate, *tiles = routines
     table, evaluated_table, direct_table, evaluated, products, pixels = (scratch + offset for offset in offsets)
-    _, first, count, first_column, column_count = tiling.locate(k, chunk)
-    points, panel_bytes = patches.taps, k.target.panel_width * WORD
+    group, first, count, first_column, column_count = tiling.locate(k, chunk)
+    points, panel_bytes = patches.taps, k.min(width, k.target.panel_width) * WORD
+    filters += group * ((tiling.width + width - 1) // width) * width * channels * (points * WORD)
     point_stride, product_stride = count * channels * WORD + 64, tile_stride(points, width)
-    patches.fill(k, table, (), first, count)
+    patches.fill(k, table, [group], first, count)
     with k.loop(0, count) as row:
         k.call(evaluate, table + row * 8, count * 8, channels, evaluated + row * channels * WORD, point_stride)
         k.store(evaluated_table + row * 8, evaluated + row * channels * WORD)
@@ -193,8 +196,8 @@ def winograd(
                 sizes = [axis.taps for axis in patches.axes]
                 taps = _fill_direct_table(k, direct_table, table + row * 8, count * 8, outputs, sizes)
                 rows = (direct_table, k.constant(math.prod(outputs)), taps)
-                direct.multiply(k, scratch, rows, (), (column, columns), (pixels, width * WORD))
-            for flat, place, run in _lines_of(k, image, corner, outputs, image_dims):
+                direct.multiply(k, scratch, rows, [group], (column, columns), (pixels, width * WORD))
+            for flat, place, run in _lines_of(k, group * images + image, corner, outputs, image_dims):
                 finish.emit_rows(k, flat, run, column, columns, pixels + place * (width * WORD), width * WORD)
 
 

@@ -30,6 +30,11 @@ def channels_last(view: View) -> View:
     return view.permute(last_order(view.rank))
 
 
+def by_group(view: View, groups: int) -> View:
+    """From [batch, channel, *spatial] to [group, batch, *spatial, channel]."""
+    return view.split(1, groups, view.shape[1] // groups).permute([1, 0, *range(3, view.rank + 1), 2])
+
+
 def fixed_window(site: CpuSite, most_taps: float = _MAX_TAPS) -> Window:
     found = window(site.node, site.shapes)
     site.pin(site.shape()[1])  # Some exporters leave even the channels of an image free.

@@ -14,7 +14,7 @@ from foxfire.backends.cpu.lowering import products
 from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
 from foxfire.backends.cpu.lowering.site import CpuSite
 from foxfire.backends.cpu.lowering.weights import Matrices, as_panels
-from foxfire.backends.cpu.lowering.windows import channels_last, window_axes, window_rows
+from foxfire.backends.cpu.lowering.windows import by_group, window_axes, window_rows
 from foxfire.backends.cpu.machine.calls import Fixed
 from foxfire.backends.cpu.machine.memory import ALIGNMENT
 from foxfire.compiler.ir.constants import constant_view, reader
@@ -28,7 +28,7 @@ from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
 
 # With fewer channels the transforms cost what the products save.
-_LEAST_CHANNELS = 16
+_LEAST_CHANNELS, _LEAST_FILTERS = 16, 8
 # On a smaller map, large tiles are mostly waste and each weight is used too seldom to be worth its size.
 _SMALL_MAP = 64
 _CHANNELS_OF_SMALL_MAPS = 512
@@ -55,17 +55,20 @@ def _is_compared(result: ir.Value, shapes: Shapes) -> bool:
 
 def choose(site: CpuSite, found: Window) -> Scheme | None:
     """The choice never depends on the batch, so neither does a row's result."""
-    channels, filters, pixels = site.shape()[1], site.out_shape[1], product(site.out_shape[2:])
+    groups, pixels = site.attribute("group", 1), product(site.out_shape[2:])
+    channels, filters = site.shape()[1] // groups, site.out_shape[1] // groups
     assert isinstance(channels, int) and isinstance(filters, int)
     if set(found.strides + found.dilations) != {1}:
         return None
-    if min(channels, filters) < _LEAST_CHANNELS or channels % site.emitter.target.lanes:
+    if channels < _LEAST_CHANNELS or filters < _LEAST_FILTERS:
         return None
     if _is_compared(site.node.outputs[0], site.shapes):
         return None
     if found.kernel in ((3,), (5,)):
         return (Filtering(4, 3) if found.kernel == (3,) else Filtering(2, 5),)
-    is_small = pixels <= _SMALL_MAP if isinstance(pixels, int) else channels >= _CHANNELS_OF_SMALL_MAPS
+    if found.kernel == (5, 5):
+        return (Filtering(2, 5),) * 2
+    is_small = pixels <= _SMALL_MAP if isinstance(pixels, int) else channels * groups >= _CHANNELS_OF_SMALL_MAPS
     return (Filtering(2 if is_small else 4, 3),) * 2 if found.kernel == (3, 3) else None
 
 
@@ -95,30 +98,32 @@ def has_exact_sums(weights: Array) -> bool:
     return bool(is_repetitive.any() or is_sparse.any() or _are_dyadic(maybe_dyadic).any())
 
 
-def _filters(weights: View, scheme: Scheme, width: int, panel_width: int) -> View:
+def _filters(weights: View, groups: int, scheme: Scheme, width: int, panel_width: int) -> View:
     read, (filters, channels, *_) = reader(weights), weights.shape
     points = math.prod(axis.size for axis in scheme)
 
     def make() -> Array:
-        blocks = as_panels(winograd.transform_filters(scheme, read().astype(np.float32, copy=False)), width).swapaxes(
-            0, 1
-        )
-        return as_panels(blocks, panel_width)
+        transformed = winograd.transform_filters(scheme, read().astype(np.float32, copy=False))
+        by_group = transformed.reshape(*transformed.shape[:2], groups, -1).transpose(2, 0, 1, 3)
+        return as_panels(as_panels(by_group, width).swapaxes(1, 2), panel_width)
 
-    return constant_view("float32", (ceil_div(filters, width), points, channels, width), make)
+    return constant_view("float32", (groups, ceil_div(filters // groups, width), points, channels, width), make)
 
 
 def emit_winograd(
     site: CpuSite, found: Window, scheme: Scheme, weights: View, matrices: Matrices, term: Term, out: View
 ) -> None:
-    emitter, image = site.emitter, site.emitter.along(channels_last(site.view()), -1, "float32")
-    channels, filters, outputs = image.shape[-1], out.shape[1], tuple(axis.outputs for axis in scheme)
-    width = min(COLUMN_BLOCK, ceil_div(filters, emitter.target.panel_width) * emitter.target.panel_width)  # type: ignore[type-var]
-    assert isinstance(width, int)
+    emitter, groups, outputs = site.emitter, site.attribute("group", 1), tuple(axis.outputs for axis in scheme)
+    image, target = by_group(emitter.along(site.view(), 1, "float32"), groups), emitter.target
+    channels, filters = image.shape[-1], out.shape[1] // groups
+    assert isinstance(filters, int)
+    # Few filters make one narrow panel.
+    panel_width = min(target.panel_width, math.ceil(filters / target.lanes) * target.lanes)
+    width = min(COLUMN_BLOCK, math.ceil(filters / panel_width) * panel_width)
     across = [ceil_div(dim, each) for dim, each in zip(out.shape[2:], outputs, strict=True)]
     patch = found._replace(kernel=tuple(axis.size for axis in scheme), strides=outputs)
     patches = window_rows(image, window_axes(image, patch, across))
-    points, tiles = patches.taps, image.shape[0] * product(across)
+    points, tiles = patches.taps, out.shape[0] * product(across)
     product_bytes = winograd.tile_stride(points, width)
 
     most = minimum(
@@ -126,7 +131,11 @@ def emit_winograd(
     )
     down = products.block_count(tiles, most)
     # Chunks of the same tiles each transform them, so columns are divided no further than the threads need.
-    shares = 1 if emitter.threads == 1 else minimum(products.block_count(2 * emitter.threads, down), emitter.threads)
+    shares = (
+        1
+        if emitter.threads == 1
+        else minimum(products.block_count(2 * emitter.threads, groups * down), emitter.threads)
+    )
     tiling = Tiling(tiles, filters, products.even_blocks(tiles, down, 1), products.even_blocks(filters, shares, width))
     scratch, count = Scratch(), tiling.block_rows
     sizes = (
@@ -138,22 +147,23 @@ def emit_winograd(
         math.prod(outputs) * width * WORD,
     )
     offsets = tuple(map(scratch.take, sizes))
-    direct = products.packed_factor(emitter, scratch, matrices, 0, channels)
-    evaluate, interpolate = winograd.transform_routines(scheme, width)
+    direct = products.packed_factor(emitter, scratch, matrices, 1, channels)
+    evaluate, interpolate = winograd.transform_routines(scheme, width, channels % target.lanes == 0)
     emitter.step(
         winograd.winograd,
         out,
-        chunk_count(tiling),
+        groups * chunk_count(tiling),
         scratch.size,
         patches=patches,
         outputs=Fixed(outputs),
+        images=out.shape[0],
         image_dims=out.shape[2:],
         channels=channels,
-        filters=_filters(weights, scheme, width, emitter.target.panel_width).address,
+        filters=_filters(weights, groups, scheme, width, panel_width).address,
         direct=direct,
-        width=Fixed(width),
-        routines=(evaluate, interpolate, *tile_routines(emitter.target, 1, filters)),
+        width=width,
+        routines=(evaluate, interpolate, *tile_routines(target, 1, filters, panel_width * WORD)),
         tiling=tiling,
-        finish=site.sweep(term, out, channels_last),
+        finish=site.sweep(term, out, lambda view: by_group(view, groups)),
         offsets=offsets,
     )

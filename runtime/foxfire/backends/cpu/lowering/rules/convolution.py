@@ -10,6 +10,7 @@ from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.lowering.sliding import MAX_UNROLLED, emit_sliding, rotated, unrotated
 from foxfire.backends.cpu.lowering.weights import Matrices
 from foxfire.backends.cpu.lowering.windows import (
+    by_group,
     channels_last,
     emit_channelwise,
     fixed_window,
@@ -32,11 +33,6 @@ _FEW_CHANNELS = 16
 _NARROW_GROUP = 8
 # So many products of bytes still sum exactly in float32.
 _EXACT_PRODUCTS = 256
-
-
-def _by_group(view: View, groups: int) -> View:
-    """From [batch, channel, *spatial] to [group, batch, *spatial, channel]."""
-    return view.split(1, groups, view.shape[1] // groups).permute([1, 0, *range(3, view.rank + 1), 2])
 
 
 def _merged_rows(operands: Operands, image: View, found: Window) -> tuple[WindowRows, Dim]:
@@ -135,11 +131,11 @@ def conv(site: CpuSite) -> Anchor:
         term, out = finish(operands.result(), last_order(rank))
         weights = site.values.view(operands.right.codes) if operands.right and right.form is None else None
         weights = weights if operands.right else site.view(1)
-        scheme = winograd.choose(site, found) if groups == 1 and weights and is_constant(weights) else None
+        scheme = winograd.choose(site, found) if weights and is_constant(weights) else None
         if scheme and weights and not (site.emitter.may_read_weights and winograd.has_exact_sums(reader(weights)())):
             return winograd.emit_winograd(site, found, scheme, weights, right, term, out)
-        rows, depth = _rows(operands, _by_group(operands.input(), groups), found)
-        sweep = site.sweep(term, out, lambda view: _by_group(view, groups))
+        rows, depth = _rows(operands, by_group(operands.input(), groups), found)
+        sweep = site.sweep(term, out, lambda view: by_group(view, groups))
         pixels = product(channels_last(out).shape[:-1])
         emit_product(site.emitter, rows, pixels, depth, right, (groups,), sweep, out)
 
@@ -149,7 +145,7 @@ def conv(site: CpuSite) -> Anchor:
 def _contributions(site: CpuSite, operands: Operands, taps: Dim) -> View:
     """What each input pixel adds to the output through each tap: [batch, *spatial, tap, channel]."""
     groups, emitter, weights = site.attribute("group", 1), site.emitter, site.view(1)
-    image, (channels, filters, *_) = operands.widened(_by_group(site.view(), groups)), weights.shape
+    image, (channels, filters, *_) = operands.widened(by_group(site.view(), groups)), weights.shape
     pixels, rank = product(image.shape[1:-1]), weights.rank
     arranged = weights.split(0, groups, channels // groups).permute([0, 1, *range(3, rank + 1), 2])
     right = Matrices(emitter.reshape(arranged, (groups, channels // groups, taps * filters)))
