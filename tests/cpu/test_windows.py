@@ -27,6 +27,8 @@ WINOGRAD = {
     "large tiles": ((70, 32, 3, 3), {"pads": [1, 1, 1, 1]}),
     "small tiles": ((33, 512, 3, 3), {"pads": [0, 2, 1, 0]}),
     "few channels": ((17, 16, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "odd groups": ((27, 19, 3, 3), {"group": 3, "pads": [1, 1, 1, 1]}),
+    "five by five": ((9, 24, 5, 5), {"pads": [2, 2, 2, 2]}),
     "three taps": ((40, 48, 3), {"pads": [1, 1]}),
     "five taps": ((130, 32, 5), {}),
 }
@@ -59,7 +61,7 @@ def test_convolution(target, rng, shape, attributes, constant):
 
 @pytest.mark.parametrize(("shape", "attributes"), WINOGRAD.values(), ids=WINOGRAD)
 def test_winograd(target, rng, shape, attributes):
-    channels, rank, weights = shape[1], len(shape) - 2, normal(rng, *shape)
+    channels, rank, weights = shape[1] * attributes.get("group", 1), len(shape) - 2, normal(rng, *shape)
     compiled, _ = compile_window(target, "Conv", channels, rank, [weights, normal(rng, shape[0])], attributes)
     assert compiled.assessment.weight_bytes > 1.15 * weights.nbytes
     for x in images(rng, channels, rank):
@@ -75,11 +77,11 @@ def test_winograd(target, rng, shape, attributes):
 @pytest.mark.parametrize(("shape", "attributes"), WINOGRAD.values(), ids=WINOGRAD)
 @pytest.mark.parametrize("value", [1, 1e30, np.inf, np.nan])
 def test_winograd_lets_no_value_leave_its_windows(target, rng, shape, attributes, value):
-    rank = len(shape) - 2
+    channels, rank = shape[1] * attributes.get("group", 1), len(shape) - 2
     compiled, _ = compile_window(
-        target, "Conv", shape[1], rank, [normal(rng, *shape), np.zeros(shape[0], "f")], attributes
+        target, "Conv", channels, rank, [normal(rng, *shape), np.zeros(shape[0], "f")], attributes
     )
-    background = normal(rng, 4, shape[1], *[11] * rank) * np.float32(value != 1)
+    background = normal(rng, 4, channels, *[11] * rank) * np.float32(value != 1)
     x = background.copy()
     for image, place in enumerate((0, 4, 5, 10)):
         x[image, 3, *[place] * rank] = value

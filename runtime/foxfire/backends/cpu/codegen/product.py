@@ -37,8 +37,13 @@ class Factor(NamedTuple):
         batch: Sequence[Val],
         columns: tuple[Index, Index],
         out: tuple[Val, Index],
+        wanted: tuple[Val, Val] | None = None,
     ) -> None:
-        """`rows` is (table, count, taps), `columns` (first, count), and `out` (address, row stride)."""
+        """`rows` is (table, count, taps), `columns` (first, count), and `out` (address, row stride).
+
+        `wanted` is an address, and bytes for each step of depth of a panel. Unless those are none, they are prefetched
+        in place of the weights.
+        """
         (table, row_count, taps), width = rows, k.target.panel_width
         origin = k.offset(batch, self.panels.strides)
         first, count = k.value(columns[0]) // width, (k.value(columns[1]) + width - 1) // width
@@ -57,6 +62,11 @@ class Factor(NamedTuple):
             if width == COLUMN_BLOCK and self.panels.step_bytes(k) == width * WORD:
                 # The slices are one unbroken stream, which few rows read fastest if it is fetched only just ahead.
                 ahead = k.select(row_count <= _FEW_ROWS, self.panels.locate(k, part) + _NEAR_BYTES, ahead)
+            ahead_bytes = k.value(self.panels.step_bytes(k))
+            if wanted:
+                other = wanted[0] + (panel * self.depth * taps + part.position) * wanted[1]
+                ahead = k.select(wanted[1].eq(0), ahead, other)
+                ahead_bytes = k.select(wanted[1].eq(0), ahead_bytes, wanted[1])
             arguments = TileArguments(
                 table=table + tap * row_count * 8,
                 rows=row_count,
@@ -68,7 +78,7 @@ class Factor(NamedTuple):
                 out_stride=out[1],
                 resume=part.position,
                 ahead=ahead,
-                ahead_bytes=self.panels.step_bytes(k),
+                ahead_bytes=ahead_bytes,
             )
             call_tile(k, self.tiles, k.value(columns[1]) - panel * width, arguments)
 
@@ -76,16 +86,21 @@ class Factor(NamedTuple):
 def product(
     k: Builder, chunk: Val, scratch: Val, *,
     rows: MatrixRows | WindowRows, factor: Factor, batch_dims: tuple[Val, ...], tiling: Tiling, finish: Sweep,
-    table: Val, sums: Val,
+    table: Val, sums: Val, fetched: Val,
 ) -> None:  # fmt: skip
-    """`table` and `sums` are offsets in scratch."""
+    """`table` and `sums` are offsets in scratch. While it multiplies, `fetched` bytes of the next chunk's results are
+    prefetched for each of its own, so that storing them will not wait for memory."""
     matrix, first_row, row_count, first_column, column_count = tiling.locate(k, chunk)
     batch, table, sums = k.unravel(matrix, batch_dims), scratch + table, scratch + sums
     rows.fill(k, table, batch, first_row, row_count)
     end, stride = first_column + column_count, COLUMN_BLOCK * WORD
+    following = finish.locate(k, matrix * tiling.rows + first_row + row_count)
+    steps = k.max(factor.depth * rows.taps, 1)
     with k.loop(first_column, end, COLUMN_BLOCK) as column:
         count = k.min(COLUMN_BLOCK, end - column)
-        factor.multiply(k, scratch, (table, row_count, rows.taps), batch, (column, count), (sums, stride))
+        pace = (k.min(count, k.target.panel_width) * row_count * fetched + steps - 1) // steps
+        wanted = following + column * row_count * fetched, pace
+        factor.multiply(k, scratch, (table, row_count, rows.taps), batch, (column, count), (sums, stride), wanted)
         finish.emit_rows(k, matrix * tiling.rows + first_row, row_count, column, count, sums, stride)
 
 

@@ -44,7 +44,9 @@ class Slider(NamedTuple):
         return -(-len(self.positions()) // _ADDRESSES_AT_ONCE) * _ADDRESSES_AT_ONCE * 8
 
     def routine(self) -> Routine:
-        abi = _Arguments("ptr", "i64", "i64", "i64", "i64", "ptr", "ptr", "i64", "i64", "ptr", "ptr")
+        abi = _Arguments(
+            "ptr", "i64", "i64", "i64", "i64", "ptr", "ptr", "i64", "i64", "ptr", "ptr", "i64", "i64", "ptr", "i64"
+        )
         return Routine(_slide, tuple(abi), (self,))
 
 
@@ -52,6 +54,7 @@ class _Arguments(NamedTuple):
     """`lines` holds the address of each line that the windows cover, or null. Their first input is at `start`.
 
     `weights` are [line][tap][rotation][channel], and `out` is [pixel][channel], with room for whole blocks.
+    Meanwhile it prefetches the next `results`, and what lies `ahead` of the lines from `fresh` on: the next windows'.
     """
 
     lines: Any
@@ -65,6 +68,10 @@ class _Arguments(NamedTuple):
     outputs: Any
     out: Any
     table: Any
+    fresh: Any
+    ahead: Any
+    results: Any
+    result_bytes: Any
 
 
 def _fill_table(k: Builder, given: _Arguments, slider: Slider, start: Val) -> None:
@@ -79,16 +86,20 @@ def _fill_table(k: Builder, given: _Arguments, slider: Slider, start: Val) -> No
             k.store(given.table + line * slider.table_bytes + first * 8, addresses)
 
 
-def _block(k: Builder, given: _Arguments, slider: Slider, strip: Strip, out: Val) -> None:
+def _block(k: Builder, given: _Arguments, slider: Slider, strip: Strip, first: Val) -> None:
     kind, group, row_bytes = TYPES[slider.dtype], slider.group, given.channels * WORD
     start = k.constant(-math.inf if slider.combine == "max" else 0, "float", strip.lanes)
     totals = [k.variable(start) for _ in range(slider.pixels)]
     with k.loop(0, given.line_count) as line:
+        addresses = given.table + line * slider.table_bytes
+        with k.when(line >= given.fresh):
+            for entry in range(sum(position < slider.pixels * slider.step for position in slider.positions())):
+                k.prefetch(k.load(addresses + entry * 8, "ptr") + (strip.column * kind.size + given.ahead))
         for rotation in range(group):
             picks = [lane - lane % group + (lane + rotation) % group for lane in range(strip.lanes)]
             weights: dict[int, Val] = {}
             for entry, position in enumerate(slider.positions()):
-                address = k.load(given.table + line * slider.table_bytes + entry * 8, "ptr")
+                address = k.load(addresses + entry * 8, "ptr")
                 value = kind.from_memory(strip.load(address, kind.stored)).to("float")
                 value = value.shuffle(picks) if rotation else value
                 for pixel, total in enumerate(totals):
@@ -103,7 +114,8 @@ def _block(k: Builder, given: _Arguments, slider: Slider, strip: Strip, out: Val
                         weights[tap] = strip.load(given.weights + row * row_bytes, "float")
                     total.set(k.fma(value, weights[tap], total.get()))
     for pixel, total in enumerate(totals):
-        strip.store(out + row_bytes * pixel, total.get())
+        strip.store(given.out + (first + pixel) * row_bytes, total.get())
+        k.prefetch(given.results + ((first + pixel) * given.channels + strip.column) * given.result_bytes)
 
 
 def _slide(k: Builder, *arguments: Any) -> None:
@@ -111,13 +123,13 @@ def _slide(k: Builder, *arguments: Any) -> None:
     with k.loop(0, given.outputs, slider.pixels) as pixel:
         _fill_table(k, given, slider, given.start + pixel * slider.step)
         for strip in strips(k, given.channels, slider.even, slider.group):
-            _block(k, given, slider, strip, given.out + pixel * given.channels * WORD)
+            _block(k, given, slider, strip, pixel)
 
 
 def sliding(
     k: Builder, chunk: Val, scratch: Val, *,
     image: WindowRows, slide: Val, weights: Val | None, channels: Val, tiling: Tiling, segment: Val, finish: Sweep,
-    offsets: tuple[Val, Val, Val],
+    offsets: tuple[Val, Val, Val], fresh: Val, ahead: Val, result_bytes: Val,
 ) -> None:  # fmt: skip
     """The rows of `tiling` are the output's lines. A `segment` of a line's pixels is summed and then finished."""
     lines, table, sums = (scratch + offset for offset in offsets)
@@ -134,6 +146,23 @@ def sliding(
             k.store(lines + tap * 8, k.select(is_inside, address, Val(k, "ptr", 1, "null")))
         with k.loop(first, first + count, segment) as pixel:
             pixels, start = k.min(segment, first + count - pixel), pixel * last.step - last.padding
-            where = lines, taps, start, last.inputs, last.stride, image.filler
-            k.call(slide, *_Arguments(*where, scratch if weights is None else weights, channels, pixels, sums, table))
-            finish.emit_rows(k, line * tiling.width + pixel, pixels, 0, channels, sums, channels * WORD)
+            row = line * tiling.width + pixel
+            arguments = _Arguments(
+                lines=lines,
+                line_count=taps,
+                start=start,
+                inputs=last.inputs,
+                stride=last.stride,
+                filler=image.filler,
+                weights=scratch if weights is None else weights,
+                channels=channels,
+                outputs=pixels,
+                out=sums,
+                table=table,
+                fresh=fresh,
+                ahead=ahead,
+                results=finish.locate(k, row + pixels),
+                result_bytes=result_bytes,
+            )
+            k.call(slide, *arguments)
+            finish.emit_rows(k, row, pixels, 0, channels, sums, channels * WORD)

@@ -72,6 +72,11 @@ class Sweep(NamedTuple):
             yield start, height
             done.set(start + height)
 
+    def locate(self, k: Builder, row: Val) -> Val:
+        """Where a row of the result starts."""
+        assert self.out is not None
+        return self.out.start + k.offset(k.unravel(row, self.dims), self.out.strides)
+
     @property
     def is_plain(self) -> bool:
         """Whether it only reads and writes whole strips, and could not fail on what a mask leaves out."""

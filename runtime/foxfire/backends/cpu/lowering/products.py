@@ -10,6 +10,7 @@ from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
 from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routines
 from foxfire.backends.cpu.lowering.emitter import CpuEmitter, Scratch, chunk_count
 from foxfire.backends.cpu.lowering.weights import Matrices, pack
+from foxfire.compiler.ir.buffers import typical
 from foxfire.compiler.ir.constants import is_constant
 from foxfire.compiler.ir.views import Shape, View, collapse
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum, product
@@ -20,6 +21,7 @@ MAX_BLOCK_ROWS = 22 * TILE_ROWS
 _CHUNKS_PER_THREAD = 6
 # In multiply-adds.
 _LEAST_CHUNK = 1 << 18
+_RESIDENT_BYTES = 128 << 10
 
 
 def even_blocks(total: Dim, count: Dim, multiple: int) -> Dim:
@@ -79,6 +81,12 @@ def packed_factor(emitter: CpuEmitter, scratch: Scratch, right: Matrices, batch_
     return _factor(emitter, scratch, panels, depth, right.codes.shape[-1], right.packing)
 
 
+def _prefetches_results(depth: Dim, columns: Dim, rows: Dim, finish: Sweep, out: View) -> bool:
+    """Few weights stay in the cache from one chunk to the next, and then it is the results that wait for memory."""
+    is_dense = finish.out is not None and finish.out.strides[-1:] == (columns * out.itemsize,)
+    return is_dense and typical(depth * columns) * WORD <= _RESIDENT_BYTES and typical(rows) > MAX_BLOCK_ROWS
+
+
 def emit_product(
     emitter: CpuEmitter,
     rows: MatrixRows | WindowRows,
@@ -111,4 +119,5 @@ def emit_product(
         finish=finish,
         table=table,
         sums=sums,
+        fetched=out.itemsize * _prefetches_results(rows.taps * depth, columns, row_count, finish, out),
     )

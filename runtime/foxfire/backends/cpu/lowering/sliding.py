@@ -68,6 +68,7 @@ def emit_sliding(
         product(channels_last(out).shape[:-2]), width, 1 + CHUNK_VALUES // (1 + width * pixel_work), block_width
     )
     offsets = tuple(map(scratch.take, (lines * 8, lines * slider.table_bytes, segment * channels * WORD)))
+    line_step = found.strides[-2] if len(found.strides) > 1 else 0
     rows = window_rows(image, window_axes(image, found, out.shape[2:]), filler)
     site.emitter.step(
         sliding,
@@ -83,4 +84,7 @@ def emit_sliding(
         segment=segment,
         finish=site.sweep(term, out, channels_last),
         offsets=offsets,
+        fresh=lines - line_step,
+        ahead=image.strides[-3] * line_step,
+        result_bytes=out.itemsize,
     )
