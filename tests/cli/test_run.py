@@ -79,7 +79,7 @@ BAD_INPUTS = {
     "empty": ("in.npy", b"", "not a NumPy file"),
     "cut off": ("in.npz", b"PK\x03\x04\x14", "cut off"),
     "not a tensor": ("in.pb", b"", "not a TensorProto"),
-    "other format": ("in.csv", b"5,1", "expected .npz, .npy, .pb, .json"),
+    "other format": ("in.txt", b"5,1", "expected .npz, .npy, .pb, .json"),
 }
 
 

@@ -27,6 +27,7 @@ NAMED = {
 IN_ORDER = {
     "header": "a,b\n1.5,2\n3,-4\n",
     "no header": "1.5,2\n3,-4\n",
+    "a column of words": "a,remark,b\n1.5,fine,2\n3,,-4\n",
     "index": ",a,b\n0,1.5,2\n1,3,-4\n",
     "index and numbered columns": ",0,1\n0,1.5,2\n1,3,-4\n",
     "title and decimal commas": "Flowers\na;b;\n1,5;2;\n3;-4;\n",
@@ -69,6 +70,15 @@ def test_columns_go_by_name(tmp_path, text):
 @pytest.mark.parametrize("text", IN_ORDER.values(), ids=IN_ORDER)
 def test_one_input_takes_the_columns_in_order(tmp_path, text):
     np.testing.assert_array_equal(read(tmp_path, text, MATRIX)["X"], np.float32([[1.5, 2], [3, -4]]), strict=True)
+
+
+def test_a_wide_input_takes_the_columns_that_are_left(tmp_path):
+    got = read(tmp_path, "a,count,b\n1,2,3\n", [*MATRIX, COLUMNS[1]])
+    assert {name: value.tolist() for name, value in got.items()} == {"X": [[1, 3]], "count": [2]}
+
+
+def test_a_first_row_of_missing_values_is_no_header(tmp_path):
+    np.testing.assert_array_equal(read(tmp_path, "NA,NA\n1,2\n", MATRIX)["X"], [[np.nan, np.nan], [1, 2]])
 
 
 @pytest.mark.parametrize(("specs", "text", "cause"), FAULTS.values(), ids=FAULTS)

@@ -38,6 +38,10 @@ def _number(text: str, mark: str) -> str | None:
     return text.translate(_AS_PYTHON[mark]) if _NUMBERS[mark].fullmatch(text) else _WORDS.get(text)
 
 
+def is_missing(text: str) -> bool:
+    return text.lower() in _MISSING
+
+
 def looks_numeric(text: str) -> bool:
     return bool(_number(text, ".") or _number(text, ","))
 
@@ -63,7 +67,7 @@ def to_array(cells: Sequence[Cell], dtype: np.dtype[Any], mark: str) -> Array:
     if dtype.kind in "iub":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return np.array([_whole(cell, mark, low, high) for cell in cells], dtype)
-    exact = np.array([math.nan if cell.text.lower() in _MISSING else float(_read(cell, mark)) for cell in cells])
+    exact = np.array([math.nan if is_missing(cell.text) else float(_read(cell, mark)) for cell in cells])
     with np.errstate(over="ignore"):
         values = exact.astype(dtype)
     for index in np.flatnonzero(np.isinf(values)).tolist():

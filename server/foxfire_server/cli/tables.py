@@ -15,7 +15,7 @@ import click
 
 from foxfire.dtypes import Array, ValueSpec, describe_tensor, numpy_type
 from foxfire.host.binder import list_names
-from foxfire_server.cli.cells import Cell, decimal_mark, looks_numeric, to_array
+from foxfire_server.cli.cells import Cell, decimal_mark, is_missing, looks_numeric, to_array
 from foxfire_server.cli.common import printable
 
 # The comma is last, since it also stands inside the numbers of files that use another.
@@ -103,8 +103,14 @@ def _by_name(header: _Row, rows: list[_Row], specs: Sequence[ValueSpec], separat
             raise ValueError(f"columns {found[0] + 1} and {found[1] + 1} both name the input {spec.name!r}")
         if found:
             columns[spec] = found
-    if missing := [spec.name for spec in specs if spec.required and spec not in columns]:
-        raise ValueError(f"it has no column for {list_names(missing)}; its columns are {list_names(header.texts)}")
+    missing = [spec for spec in specs if spec.required and spec not in columns]
+    if len(missing) == 1 and (_width(missing[0]) or 0) > 1:
+        taken = {indices[0] for indices in columns.values()}
+        free = [index for index in _data_columns(header.texts, rows) if index not in taken]
+        columns[missing[0]] = _features(missing[0], free, header.texts, rows)
+    elif missing:
+        wanted = list_names(spec.name for spec in missing)
+        raise ValueError(f"it has no column for {wanted}; its columns are {list_names(header.texts)}")
     return _gather(header.texts, rows, columns, separator)
 
 
@@ -112,20 +118,34 @@ def _in_order(rows: list[_Row], spec: ValueSpec, separator: str) -> Array:
     header, rows = _split_header(rows, spec)
     if header is None:
         titles = [""] * _usual_width(rows)
-        used = [index for index in range(len(titles)) if index < (_width(spec) or 0) or _has_values(rows, index)]
+        free = [index for index in range(len(titles)) if index < (_width(spec) or 0) or _has_values(rows, index)]
     else:
-        titles = header.texts
-        # A first column without a name is the index that pandas and R write.
-        used = [index for index, title in enumerate(titles) if title or (index and _has_values(rows, index))]
-    if _width(spec) not in (None, len(used)):
-        named = f" ({list_names(titles[index] for index in used)})" if header else ""
-        wanted = f"input {spec.name!r} takes {_width(spec)}; keep only its features, in the model's order"
-        raise ValueError(f"it has {len(used)} columns{named}, and {wanted}")
-    array = _gather(titles, rows, {spec: used}, separator)[spec.name]
-    if header and len(used) > 1:
-        order = list_names(titles[index] for index in used)
-        click.echo(printable(f"Input {spec.name!r} takes the columns in the file's order: {order}"), err=True)
-    return array
+        titles, free = header.texts, _data_columns(header.texts, rows)
+    return _gather(titles, rows, {spec: _features(spec, free, titles, rows)}, separator)[spec.name]
+
+
+def _data_columns(titles: list[str], rows: Sequence[_Row]) -> list[int]:
+    """A first column without a name is the index that pandas and R write."""
+    return [index for index, title in enumerate(titles) if title or (index and _has_values(rows, index))]
+
+
+def _features(spec: ValueSpec, free: list[int], titles: list[str], rows: Sequence[_Row]) -> list[int]:
+    """Those of the `free` columns that go to an input with no names for them. Words cannot be meant for numbers."""
+    if (width := _width(spec)) is not None and len(free) != width:
+        numeric = [i for i in free if any(i < len(row.texts) and looks_numeric(row.texts[i]) for row in rows)]
+        if len(numeric) != width or _holds_strings(spec) or not any(titles):
+            named = f" ({list_names(titles[index] for index in free)})" if any(titles) else ""
+            wanted = f"which takes {width}; keep only its features, in the model's order"
+            raise ValueError(f"it has {len(free)} columns{named} for input {spec.name!r}, {wanted}")
+        free = numeric
+    if any(titles) and max(len(free), len(titles)) > 1:
+        order = list_names(titles[index] for index in free)
+        click.echo(printable(f"Input {spec.name!r} takes these columns, in the file's order: {order}"), err=True)
+    return free
+
+
+def _holds_strings(spec: ValueSpec) -> bool:
+    return numpy_type(spec.declared.code or 1).kind == "O"
 
 
 def _has_values(rows: Sequence[_Row], index: int) -> bool:
@@ -135,12 +155,12 @@ def _has_values(rows: Sequence[_Row], index: int) -> bool:
 def _split_header(rows: list[_Row], spec: ValueSpec) -> tuple[_Row | None, list[_Row]]:
     """The header is the last row above the numbers. Above strings, it is the first that has the table's width."""
     width = _usual_width(rows)
-    if numpy_type(spec.declared.code or 1).kind == "O":
+    if _holds_strings(spec):
         if width == 1:
             raise ValueError(f"expected a header that names the input {spec.name!r}")
         start = 1 + next((i for i, row in enumerate(rows) if len(row.texts) == width and all(row.texts[1:])), 0)
         return rows[start - 1], rows[start:]
-    start = next((index for index, row in enumerate(rows) if any(map(looks_numeric, row.texts))), len(rows))
+    start = next((index for index, row in enumerate(rows) if _is_numbers(row)), len(rows))
     if start == len(rows):
         raise ValueError(f"it has no row of numbers for the input {spec.name!r}")
     counting = [str(number) for number in range(width)]
@@ -150,6 +170,10 @@ def _split_header(rows: list[_Row], spec: ValueSpec) -> tuple[_Row | None, list[
         raise ValueError(f"line {rows[0].line} may be values or numbered columns; start with a row of names")
     has_header = start > 0 and (width == 1 or sum(map(bool, rows[start - 1].texts)) > 1)
     return rows[start - 1] if has_header else None, rows[start:]
+
+
+def _is_numbers(row: _Row) -> bool:
+    return any(map(looks_numeric, row.texts)) or all(map(is_missing, row.texts))
 
 
 def _gather(
