@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from foxfire.backends.cpu.lowering.flat_forests import flattened
+from foxfire.operators.ml.trees import tree_ensemble_regressor
 from tests.support.cpu import Compiled, spoiled
-from tests.support.forests import FEATURES, indexed_tree, labelled_trees, rows
+from tests.support.forests import FEATURES, MODES, indexed_tree, labelled_trees, rows
 from tests.support.graphs import node_model
 
 
@@ -53,3 +55,18 @@ def test_one_row_as_a_vector(target, rng):
 def test_sets(target, rng):
     attributes = indexed_tree([6, 0], [0, 0], [~0, ~1], [1, ~2], [1, 2, 3], [3, -2, 1, np.nan])
     check_rows(rng, compiled(target, "TreeEnsemble", attributes, opset=5))
+
+
+@pytest.mark.parametrize(("trees", "depth", "targets"), [(9, 3, 1), (13, 4, 3), (7, 6, 2)])
+def test_a_block_of_rows_gets_the_very_scores_of_each_row_alone(target, rng, trees, depth, targets):
+    attributes = labelled_trees(rng, "target", targets, trees, depth, MODES[:4]) | {"n_targets": targets}
+    edges = np.float32([0.0, -0.0, 1e-45, -1e-45, 1.0, -1.0, np.nextafter(np.float32(1), 0), np.inf, -np.inf])
+    attributes["nodes_values"] = rng.choice(edges, len(attributes["nodes_values"])).tolist()
+    forest = tree_ensemble_regressor(**attributes).forest
+    assert flattened(forest, target.lanes) is not None
+    model = compiled(target, "TreeEnsembleRegressor", attributes)
+    for count in (23, 64, 171):
+        x = rng.choice(np.append(edges, np.float32(np.nan)), (count, FEATURES))
+        model.check({"in0": x})
+    alone = [model.run({"in0": row[None]})[0] for row in x]
+    np.testing.assert_array_equal(model.run({"in0": x})[0], np.concatenate(alone))

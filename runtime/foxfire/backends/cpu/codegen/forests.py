@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foxfire.backends.cpu.codegen.flat_forests import VECTORS_IN_BLOCK, FlatTrees
 from foxfire.backends.cpu.codegen.operations import TYPES
 from foxfire.backends.cpu.machine.builder import Builder, Val
 
@@ -55,21 +56,29 @@ def _offset(record: np.dtype, field: str) -> int:
 
 def walk_forest(
     k: Builder, chunk: Val, scratch: Val, *,
-    trees: Trees, x: Val, row_bytes: Val, x_type: str, rows: Val, rows_in_chunk: Val, targets: Val, divisor: Val,
-    base: Val, out: Val, out_type: str, labels: Val | None, winners: Val | None,
+    trees: Trees, flat: FlatTrees | None, x: Val, row_bytes: Val, x_type: str, rows: Val, rows_in_chunk: Val,
+    targets: Val, divisor: Val, scores_at: Val, base: Val, out: Val, out_type: str,
+    labels: Val | None, winners: Val | None,
 ) -> None:  # fmt: skip
-    """Writes each row's scores and, given `labels`, that of its highest."""
-    first, kind = chunk * rows_in_chunk, TYPES[out_type]
+    """Writes each row's scores and, given `labels`, that of its highest. `flat` takes all but the last few rows."""
+    first, kind, scores = chunk * rows_in_chunk, TYPES[out_type], scratch + scores_at
     count, is_extreme = k.min(rows_in_chunk, rows - first), trees.aggregate in ("MIN", "MAX")
     with k.loop(0, count * targets) as cell:
-        k.store(scratch + cell * SCORE_BYTES, k.constant(math.nan if is_extreme else 0, "double"))
-    with k.loop(0, trees.size, TREES_AT_ONCE) as tree, k.loop(0, count) as row:
+        k.store(scores + cell * SCORE_BYTES, k.constant(math.nan if is_extreme else 0, "double"))
+    done, block = k.variable(0), VECTORS_IN_BLOCK * k.lanes
+    if flat is not None:
+        with k.repeat(lambda: count - done.get() >= block // 3):
+            row, taken = done.get(), k.min(block, count - done.get())
+            own_scores = scores + row * targets * SCORE_BYTES
+            flat.score(k, x + (first + row) * row_bytes, row_bytes, taken, targets, own_scores, scratch)
+            done.set(row + taken)
+    with k.loop(0, trees.size, TREES_AT_ONCE) as tree, k.loop(done.get(), count) as row:
         for leaf in trees.leaves(k, tree, x + (first + row) * row_bytes, TYPES[x_type].stored):
-            trees.vote(k, leaf, scratch + row * targets * SCORE_BYTES)
+            trees.vote(k, leaf, scores + row * targets * SCORE_BYTES)
     with k.loop(0, count) as row:
         best, winner = k.variable(k.constant(-math.inf, kind.stored)), k.variable(0)
         with k.loop(0, targets) as target:
-            total = k.load(scratch + (row * targets + target) * SCORE_BYTES, "double")
+            total = k.load(scores + (row * targets + target) * SCORE_BYTES, "double")
             total = k.select(total.ne(total), 0, total) if is_extreme else total / divisor.to("double")
             score = (total + k.load(base + target * SCORE_BYTES, "double")).to(kind.stored)
             k.store(out + ((first + row) * targets + target) * kind.size, score)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from foxfire.backends.cpu.codegen.flat_forests import spare_bytes
 from foxfire.backends.cpu.codegen.forests import BRANCH, SCORE_BYTES, TREES_AT_ONCE, VOTE, Trees, walk_forest
+from foxfire.backends.cpu.lowering.flat_forests import flattened
 from foxfire.backends.cpu.lowering.scores import score_transform
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.compiler.ir.buffers import Address, Constant
@@ -58,12 +60,16 @@ def tree_ensemble(site: CpuSite) -> Standalone:
         rows = x.shape[0]
         scores, winners = View.fresh(site.values.dtype(result), [rows, forest.targets]), View.fresh("int64", [rows])
         rows_in_chunk = maximum(1, minimum(_ROWS_IN_CHUNK, ceil_div(rows, emitter.threads)))
+        flat = flattened(forest, emitter.target.lanes) if x.dtype == "float32" else None
+        spare = 0 if flat is None else spare_bytes(emitter.target.lanes, forest.targets, flat.column_count)
         emitter.step(
             walk_forest,
             scores,
             ceil_div(rows, rows_in_chunk),
-            rows_in_chunk * forest.targets * SCORE_BYTES,
+            spare + rows_in_chunk * forest.targets * SCORE_BYTES,
             trees=_packed(forest, x.itemsize),
+            flat=flat,
+            scores_at=spare,
             x=x.address,
             row_bytes=x.strides[0],
             x_type=x.dtype,
