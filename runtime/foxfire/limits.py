@@ -37,7 +37,7 @@ LIMITS = Limits()
 
 def check_tensor_size(shape: Iterable[int], itemsize: int) -> None:
     """Refuse a tensor that is too large, before anything is allocated for it."""
-    dims = list(map(int, shape))
+    dims = [*map(int, shape)]
     if dims and min(dims) < 0:
         raise FoxfireError(Status.INVALID_SHAPE, f"shape {dims} has a negative dimension")
     size = math.prod(dims) * itemsize

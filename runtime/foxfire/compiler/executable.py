@@ -28,9 +28,9 @@ _CACHED_CHOICES = 16
 
 
 class _Runnable:
-    """`blas_threads` is 0 if NumPy multiplies no matrices. `sources` are the buffers of outputs that steps write."""
+    """`blas_threads` is 0 if NumPy multiplies no matrices. `sources` tell apart the outputs that are new memory."""
 
-    def __init__(self, function: Function, program: Program, blas_threads: int, sources: dict[str, Buffer]) -> None:
+    def __init__(self, function: Function, program: Program, blas_threads: int, sources: Mapping[str, object]) -> None:
         self._program, self._blas_threads = program, blas_threads
         self._inputs = [spec.name for spec in function.inputs]
         positions = {spec.name: index for index, spec in enumerate(function.outputs)}
@@ -53,8 +53,8 @@ class _Runnable:
         return answers
 
 
-def _choose(positions: dict[str, int], sources: dict[str, Buffer], *outputs: str) -> tuple[tuple[int, ...], bool]:
-    """The positions of some outputs, and whether steps write each to a buffer of its own."""
+def _choose(positions: dict[str, int], sources: Mapping[str, object], *outputs: str) -> tuple[tuple[int, ...], bool]:
+    """The positions of some outputs, and whether each is new memory of its own."""
     buffers = {sources[name] for name in outputs if name in sources}
     return tuple([positions[name] for name in outputs]), len(buffers) == len(outputs)
 
@@ -74,12 +74,14 @@ class CompiledFunction(_Runnable):
     """`lowered` is of `function`, a rewrite of `given`, which is interpreted for inputs that have no plan."""
 
     def __init__(self, lowered: LoweredGraph, function: Function, given: Function | None, resources: Resources) -> None:
-        emulated = [item.node for graph in lowered.all_graphs() for item in graph.items if isinstance(item, Emulation)]
+        emulated = [item for graph in lowered.all_graphs() for item in graph.items if isinstance(item, Emulation)]
         self._machine = machine = resources.machine
         self._given, self._sources = given, _sources(lowered, function)
-        threads = machine.host_threads if any(map(_may_use_blas, emulated)) else 0
-        # A kernel must not be able to write to the caller's inputs, whichever outputs are asked for.
-        super().__init__(function, Program(lowered, function, resources), threads, {} if emulated else self._sources)
+        threads = machine.host_threads if any(_may_use_blas(item.node) for item in emulated) else 0
+        # Others' code must not be able to write to the caller's inputs, whichever outputs are asked for.
+        is_ours = not any(operator_of(item.node).has(Trait.OPAQUE) for item in emulated)
+        new = {**self._sources, **_new_values(lowered, function)} if is_ours else {}
+        super().__init__(function, Program(lowered, function, resources), threads, new)
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str], context: RunContext) -> dict[str, Any]:
         try:
@@ -118,11 +120,16 @@ def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
     return {spec.name: buffers[slot] for spec, (slot, _) in slots if slot in buffers}
 
 
+def _new_values(lowered: LoweredGraph, function: Function) -> dict[str, int]:
+    """The slot of each output that a kernel is known to make afresh."""
+    nodes = (item for item in lowered.items if isinstance(item, Emulation) and not item.bodies)
+    new = {slot for item in nodes if operator_of(item.node).has(Trait.CLERICAL) for slot in item.writes}
+    return {spec.name: slot for spec, (slot, _) in zip(function.outputs, lowered.outputs, strict=True) if slot in new}
+
+
 def _owned(value: Value, handed_out: set[int]) -> Value:
     """`value`, copied unless it is all of a buffer that this run made and that no other output uses."""
     if isinstance(value, list):
-        if value and type(value[0]) is dict:
-            return [*map(dict, value)]
         return [_owned(each, handed_out) for each in value]
     if not isinstance(value, np.ndarray):
         return dict(value) if isinstance(value, dict) else value

@@ -54,7 +54,7 @@ class Trait(Flag):
     ONE_FLOAT_TYPE = auto()
     # It draws random numbers, unless it has a training flag and that is off.
     RANDOM = auto()
-    # It only splits, looks up, counts or repackages its data, or hands it to a subgraph.
+    # It only splits, looks up, counts or repackages its data, into new dense values; or hands it to a subgraph.
     CLERICAL = auto()
     # Its meaning lies outside Foxfire, so two calls with the same inputs may differ.
     OPAQUE = auto()

@@ -67,11 +67,10 @@ class NodeCall:
             start, end = end, end + len(captures(graph))
             types = _types(graph.inputs), _types(graph.outputs)
             self._subgraphs.append(_Subgraph(name, bodies[graph], slice(start, end), *types, download))
-        self._is_plain = not (self._gaps or self._subgraphs or download)
+        # The kernel itself, if it can take the values as they are.
+        self.plain = None if self._gaps or self._subgraphs or download else self._kernel
 
     def __call__(self, values: Sequence[Any], context: RunContext, sizes: Sizes | None = None) -> list[Value]:
-        if self._is_plain:
-            return self._kernel(*values)
         inputs = list(map(self._download, values[: self._given]) if self._download else values[: self._given])
         for index in self._gaps:
             inputs.insert(index, None)

@@ -12,7 +12,7 @@ from foxfire.compiler.ir.buffers import Buffer
 from foxfire.compiler.ir.steps import Emulation, Item, LoweredGraph, Reading, buffers_of, needed_items
 from foxfire.compiler.run.nodes import NodeCall
 from foxfire.compiler.run.resources import Resources
-from foxfire.compiler.run.state import NumberedReading, RunState, Sizes
+from foxfire.compiler.run.state import NumberedReading, Picker, RunState, Sizes, picker
 from foxfire.compiler.run.stretch import Stretch
 from foxfire.context import RunContext
 from foxfire.dtypes import Value
@@ -44,6 +44,7 @@ class _EmulatedNode:
         download = resources.machine.download if resources and resources.machine.memory is not HOST_MEMORY else None
         bodies = {graph: Program(body, function, resources).run for graph, body in item.bodies.items()}
         self._call = NodeCall(item.node, function, bodies, download)
+        self._read = picker(self.reads)
         del item.node, item.bodies  # They hold the graph, and so the unpacked weights.
 
     def run(self, state: RunState) -> None:
@@ -51,7 +52,8 @@ class _EmulatedNode:
         context.raise_if_cancelled()
         start_ns = time.monotonic_ns() if trace else 0
         try:
-            results = self._call([*map(slots.__getitem__, self.reads)], context, state.sizes)
+            values, plain = self._read(slots), self._call.plain
+            results = plain(*values) if plain else self._call(values, context, state.sizes)
         finally:
             if trace:
                 trace.add(self._name, TraceLevel.OPERATOR, start_ns, time.monotonic_ns(), self._span_args)
@@ -89,8 +91,8 @@ class _Schedules:
             item: _EmulatedNode(item, function, resources) for item in self._items if isinstance(item, Emulation)
         }
 
-    def schedule(self, outputs: tuple[int, ...]) -> tuple[list[tuple[_Task, tuple[int, ...]]], list[int]]:
-        """The tasks in order, each with the slots that can be dropped after it, and the slots of the outputs."""
+    def schedule(self, outputs: tuple[int, ...]) -> tuple[list[tuple[_Task, tuple[int, ...]]], Picker]:
+        """The tasks in order, each with the slots that can be dropped after it, and what picks the outputs."""
         wanted = [self._outputs[index] for index in outputs]
         live = {slot for slot, _ in wanted}
         tasks = self._tasks(needed_items(self._items, self._producers, wanted))
@@ -102,7 +104,7 @@ class _Schedules:
             dying = {slot for slot in (*task.reads, *task.writes) if slot in made and slot not in live}
             schedule.append((task, tuple(dying) if schedule else ()))  # After the last, everything goes.
             live.update(task.reads)
-        return schedule[::-1], [slot for slot, _ in wanted]
+        return schedule[::-1], picker([slot for slot, _ in wanted])
 
     def _tasks(self, items: list[Item]) -> list[_Task]:
         """Each emulated node is a task, and so is each stretch of the other items between them."""
@@ -149,7 +151,7 @@ class Program:
         self, values: Sequence[Any], context: RunContext, sizes: Sizes, outputs: tuple[int, ...] | None = None
     ) -> list[Any]:
         """Compute the outputs at these positions, or else all, from the graph's inputs and then its captures."""
-        tasks, output_slots = self._schedule(self._all if outputs is None else outputs)
+        tasks, pick_outputs = self._schedule(self._all if outputs is None else outputs)
         slots = self._slots.copy()
         slots[: len(values)] = values
         state = RunState(context, slots, sizes)
@@ -158,4 +160,4 @@ class Program:
             task.run(state)
             for slot in dying:
                 state.drop(slot)
-        return [*map(slots.__getitem__, output_slots)]
+        return [*pick_outputs(slots)]

@@ -1,7 +1,7 @@
 """What one run of one graph holds."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,16 @@ from foxfire.values import PlacedValue
 Sizes = dict[int, int]
 # The number of a symbol, and the slot and axis that give its value.
 NumberedReading = tuple[int, int, int]
+Picker = Callable[[list[Any]], Sequence[Any]]
 
 _NBYTES = operator.attrgetter("nbytes")
+
+
+def picker(positions: Sequence[int]) -> Picker:
+    """The function that gives the items of a list at these positions, in one call."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class RunState:

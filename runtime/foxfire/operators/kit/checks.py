@@ -36,7 +36,7 @@ def check_type(name: str, x: Array | None, *types: str | np.dtype) -> None:
 
 def check_range(what: str, values: Array, stop: int) -> Array:
     """Refuse a value outside [0, stop), and return the values."""
-    for value in (int(values.min()), int(values.max())) if values.size else ():
+    for value in (int(values.min()), int(values.max())) if values.size > 2 else values.ravel().tolist():
         if not 0 <= value < stop:
             raise invalid_value(f"{what} {value} is out of range [0, {stop})")
     return values

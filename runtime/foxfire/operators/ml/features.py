@@ -9,7 +9,7 @@ import onnx_ir as ir
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.symbolic import product
-from foxfire.limits import LIMITS
+from foxfire.limits import LIMITS, check_tensor_size
 from foxfire.operators.kit.arrays import check_choice, full, invalid_value, mismatch, zero_of
 from foxfire.operators.kit.axes import (
     OPAQUE,
@@ -167,9 +167,9 @@ operator(
 
 
 def array_feature_extractor(x: Array, indices: Array) -> Array:
-    rows = np.atleast_2d(x)
-    y = full((*rows.shape[:-1], indices.size), zero_of(x.dtype), x.dtype)
-    return rows.take(check_range("index", indices.ravel(), rows.shape[-1]), -1, out=y)
+    rows = x if x.ndim > 1 else x.reshape(1, x.size)
+    check_tensor_size((*rows.shape[:-1], indices.size), x.itemsize)
+    return rows.take(check_range("index", indices.ravel(), rows.shape[-1]), -1)
 
 
 def _feature_extractor_axes(site: AxesSite) -> Flow:
@@ -187,7 +187,7 @@ operator(
     ML,
     kernels={1: array_feature_extractor},
     inputs=(Role.DATA, Role.INDICES),
-    traits=Trait.LOOKUP,
+    traits=Trait.LOOKUP | Trait.CLERICAL,
     shape=_feature_extractor_shape,
     batch_axes=_feature_extractor_axes,
 )
@@ -343,6 +343,9 @@ def zip_map(
         if x.shape[1:] != (len(labels),):
             x = as_rows(x)
             check_shape("X", x, None, len(labels))
+        if len(labels) == 2:
+            first, second = labels
+            return [{first: one, second: other} for one, other in zip(*x.T.tolist(), strict=True)]
         if len(x) <= len(labels) or len(labels) > _FEW_LABELS:
             return [dict(zip(labels, row, strict=False)) for row in x.tolist()]
         maps = [blank.copy() for _ in range(len(x))]

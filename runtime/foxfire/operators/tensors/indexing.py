@@ -55,7 +55,7 @@ operator(
     "Gather",
     kernels={1: gather},
     inputs=(Role.DATA, Role.INDICES),
-    traits=Trait.MOVEMENT | Trait.LOOKUP,
+    traits=Trait.MOVEMENT | Trait.LOOKUP | Trait.CLERICAL,
     shape=_gather_shape,
     batch_axes=_gather_axes,
     gradient=selection_gradient,
