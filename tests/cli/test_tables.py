@@ -99,3 +99,13 @@ def test_the_commands_take_a_table(foxfire, model):
     np.testing.assert_allclose(
         foxfire("run", "small.onnx", "rows.csv", "--json").json[0]["outputs"]["y"]["data"], [4, 7], atol=0.1
     )
+
+
+def test_a_model_with_string_constants_is_quantized(foxfire, model):
+    name = model(
+        'g (float[N,2] x) => (string[N] y) <float[2,2] w = {1, 0, 0, 1}, string[2] names = {"left", "right"}>'
+        "{ scores = MatMul(x, w) best = ArgMax<axis = 1, keepdims = 0>(scores) y = Gather(names, best) }"
+    )
+    Path("rows.csv").write_text("a,b\n1,5\n9,2\n")
+    foxfire("quantize", name, "--data", "rows.csv", "--mode", "static", "--output", "small.onnx")
+    assert foxfire("run", "small.onnx", "rows.csv", "--json").json[0]["outputs"]["y"]["data"] == ["right", "left"]

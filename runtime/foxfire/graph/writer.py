@@ -48,8 +48,8 @@ def save(function: Function, path: FileName, *, keep: Collection[FileName] = ())
     Weights that are too large for one file go to another beside it, named `path`.data if that name is to be had.
     """
     check_targets([path], keep)
-    values = (value for graph in all_graphs(function.graph) for value in graph.initializers.values())
-    external = sum(value.const_value.nbytes for value in values if value.const_value) > _MAX_INLINE_BYTES
+    tensors = (value.const_value for graph in all_graphs(function.graph) for value in graph.initializers.values())
+    external = sum(each.nbytes for each in tensors if each and not each.dtype.is_string()) > _MAX_INLINE_BYTES
     if external and is_stream(path):
         message = f"cannot write {os.fspath(path)!r}: the weights need a file beside the model, so it must be a file"
         raise FoxfireError(Status.INVALID_NAME, message)

@@ -201,7 +201,7 @@ def _weight_bytes(function: "Function") -> int:
     graphs = list(all_graphs(function.graph))
     tensors = [value.const_value for graph in graphs for value in graph.initializers.values()]
     tensors += [node.attributes.get_tensor("value") for g in graphs for node in g if node.op_type == "Constant"]
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None and not tensor.dtype.is_string())
 
 
 def _print_differences(found: "Differences") -> None:
