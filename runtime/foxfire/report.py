@@ -5,6 +5,9 @@ from enum import StrEnum
 
 from foxfire.errors import Status
 
+# The reason of a native node that `precision=fast` affects.
+ROUNDED = "rounded to 16-bit integers (precision=fast)"
+
 
 class Support(StrEnum):
     NATIVE = "native"
@@ -51,3 +54,8 @@ class Report:
     @property
     def ok(self) -> bool:
         return self.status in (Status.SUCCESS, Status.FALLBACK)
+
+    @property
+    def rounded_nodes(self) -> tuple[str, ...]:
+        """The names of the nodes that `precision=fast` affects."""
+        return tuple(node.name for node in self.nodes if ROUNDED in node.reason)

@@ -12,6 +12,7 @@ import onnx
 from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import load
+from foxfire.host.devices.spec import with_precision
 from foxfire.host.manager import MAX_CALLERS, Batching, HostManager, Network, shared_host
 from foxfire.host.placing.plan import PlanSource, read_plan
 from foxfire.report import Report
@@ -26,9 +27,10 @@ Model: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 class Session:
     """A compiled model, which any number of threads may run at once.
 
-    Sessions that name no `devices` share one device for each `backend` and number of `threads`. With `batching`,
-    calls that are waiting at the same time are computed together, if the model's rows are independent. With
-    `carried` pairs the model keeps state from run to run, and is run through `open_sequence`.
+    Sessions that name no `devices` share one device for each `backend`, `precision` and number of `threads`. With
+    `batching`, calls that are waiting at the same time are computed together, if the model's rows are independent.
+    With `carried` pairs the model keeps state from run to run, and is run through `open_sequence`. With
+    `precision="fast"`, `cpu` devices compute products and convolutions in scaled 16-bit integers.
     """
 
     def __init__(
@@ -41,8 +43,9 @@ class Session:
         plan: PlanSource | os.PathLike[str] = None,
         batching: bool = False,
         carried: CarriedPairs = (),
+        precision: str = "exact",
     ) -> None:
-        host = _host(backend, threads, devices)
+        host = _host(backend, threads, devices, precision)
         name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
         self._network = host.add(
             load(model),
@@ -151,24 +154,25 @@ def check(
     *,
     devices: Sequence[str] | None = None,
     plan: PlanSource | os.PathLike[str] = None,
+    precision: str = "exact",
 ) -> Report:
     """What a Session with these arguments would do, found without compiling or reading large weights.
 
     A fault in the model is not raised: it is the report's status.
     """
-    host, plan = _host(backend, threads, devices), read_plan(plan)
+    host, plan = _host(backend, threads, devices, precision), read_plan(plan)
     try:
         return host.check(load(model, weights=False), plan)
     except FoxfireError as error:
         return Report(error.status, error.message)
 
 
-def _host(backend: str, threads: int | None, devices: Sequence[str] | None) -> HostManager:
+def _host(backend: str, threads: int | None, devices: Sequence[str] | None, precision: str) -> HostManager:
     if not isinstance(backend, str):
         raise FoxfireError(Status.INVALID_PROPERTY, f"backend must be a name such as 'cpu', got {backend!r}")
     if devices is None:
-        return shared_host(backend, threads)
-    host = HostManager(devices, threads=threads, max_queue=MAX_CALLERS)
+        return shared_host(with_precision([backend], precision)[0], threads)
+    host = HostManager(with_precision(devices, precision), threads=threads, max_queue=MAX_CALLERS)
     if backend != "cpu" and all(device.spec.backend != backend for device in host.devices):
         message = f"none of the devices has the backend {backend!r}; with devices, backend may be left out"
         raise FoxfireError(Status.INVALID_PROPERTY, message)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.host.devices.spec import with_precision
 from foxfire.host.manager import HostManager
 from foxfire.observers.attach import attach
 from foxfire.observers.sampling import Sampler
@@ -49,7 +50,8 @@ class Server:
         with ExitStack() as stack:
             stack.enter_context(door.stalls)
             http_socket, metrics_socket = _listen(settings, stack)
-            host = HostManager(settings.device, threads=settings.threads, max_queue=settings.max_queue)
+            devices = with_precision(settings.device, settings.precision)
+            host = HostManager(devices, threads=settings.threads, max_queue=settings.max_queue)
             sampler = Sampler(observers.trace_every)
             stack.enter_context(attach(host, observers, sampler))
             self.trace_settings = TraceSettings(sampler, exports=host.tracer is not None)

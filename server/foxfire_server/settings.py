@@ -25,6 +25,7 @@ class ServerSettings:
     grpc_option: tuple[str, ...] = option((), "NAME=NUMBER for gRPC, such as grpc.keepalive_time_ms=9000. Repeatable.")
     threads: int | None = option(None, "Compute threads in all.  [default: the cores available]", min=1)
     device: tuple[str, ...] = option(("cpu",), "BACKEND[:key=value,...], such as cpu:memory=400MiB. Repeatable.")
+    precision: Literal["exact", "fast"] = option("exact", "fast multiplies in scaled 16-bit integers on cpu devices.")
 
     load_model: tuple[str, ...] = option(("*",), "Load at start only the models that match this name or pattern.")
     watch: float = option(0.0, "Look for added, changed and removed models every so many seconds; 0 is off.")

@@ -7,6 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from foxfire_server.demo import MODEL, load_digits
+from tests.support.graphs import parse_model
 
 A, B = np.float32([[5, 1]]), np.float32([[2, 4]])
 Y = {"y": {"type": "float32", "shape": [1, 2], "data": [3, 0]}}
@@ -163,3 +164,18 @@ def test_replay_goes_on_past_a_run_that_fails(foxfire, difference):
 def test_a_capture_of_a_newer_format_is_refused(foxfire, difference):
     Path("capture.json").write_text('{"version": 99}')
     assert "99" in foxfire("run", ".", status=1).stderr
+
+
+def test_fast_precision_is_one_flag(foxfire):
+    weights = np.random.default_rng(0).standard_normal((256, 64), np.float32)
+    onnx.save(parse_model("g (float[N,256] x) => (y) { y = MatMul(x, w) }", w=weights), "wide.onnx")
+    assert "precision=fast" not in foxfire("check", "wide.onnx").output
+    assert "precision=fast rounds 1 of" in foxfire("check", "wide.onnx", "--precision", "fast").output
+    (exact,), (fast,) = (
+        foxfire("compare", "wide.onnx", "--precision", each, "--json").json for each in ("exact", "fast")
+    )
+    assert (exact["tolerance"], fast["tolerance"]) == (1e-4, 1e-2)
+    assert exact["errors"]["y"] < 1e-5 < fast["errors"]["y"] < 1e-3
+    assert (
+        "needs a cpu" in foxfire("run", "wide.onnx", "--device", "interpreter", "--precision", "fast", status=1).output
+    )

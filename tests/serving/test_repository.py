@@ -250,3 +250,11 @@ def test_verify_keeps_wrong_compiled_code_from_serving(serve, tmp_path, monkeypa
     core = serve(path, device="cpu", verify=True)
     assert not ready(core) and "output 'z' is off by 0.01" in reason(core, "m") and "(Neg)" in reason(core, "m")
     assert ready(serve(path, device="cpu")) == ["m/1"]
+
+
+def test_verify_allows_for_fast_precision(serve, tmp_path):
+    """Two nearly equal products cancel, which magnifies their rounding past the tolerance of exact devices."""
+    weights = np.random.default_rng(0).standard_normal((256, 64), np.float32)
+    text = "g (float[N,256] x) => (float[N,64] y) { a = MatMul(x, w) b = MatMul(x, v) y = Sub(a, b) }"
+    path = save(parse_model(text, w=weights, v=weights + weights[::-1] / 20), tmp_path / "m.onnx")
+    assert ready(serve(path, device="cpu:precision=fast", verify=True)) == ["m/1"]

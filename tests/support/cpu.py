@@ -72,8 +72,8 @@ def guarded(array):
 class Compiled:
     """A model on the cpu backend and on the interpreter. Only operators in `emulated` may be emulated."""
 
-    def __init__(self, model, target=_HOST, threads=2, emulated=()):
-        function, backend = optimize(load(model)), CpuBackend(target, threads)
+    def __init__(self, model, target=_HOST, threads=2, emulated=(), precision="exact"):
+        function, backend = optimize(load(model)), CpuBackend(target, threads, precision=precision)
         self.assessment = backend.assess(function)
         for node, verdict in self.assessment.verdicts.items():
             assert verdict.support is Support.NATIVE or node.op_type in emulated, f"{node.op_type}: {verdict.reason}"
@@ -99,9 +99,10 @@ class Compiled:
             np.testing.assert_allclose(got, expected, rtol=0, atol=share * largest + 1e-37, strict=True)
 
 
-def assert_compiles(model, other, *also):
+def assert_compiles(model, other, *also, precision="exact"):
     function = model if isinstance(model, Function) else load(model)
-    kernels = [item.call.kernel for item in CpuBackend(other, 2).lower(function).items if isinstance(item, Step)]
+    items = CpuBackend(other, 2, precision=precision).lower(function).items
+    kernels = [item.call.kernel for item in items if isinstance(item, Step)]
     routines = {each for kernel in kernels for each in kernel.arguments if isinstance(each, Routine)}
     for code in (*kernels, *routines, *also):
         assert b"symbol" in jit.compile_object(code.source(other, "symbol"), other)

@@ -6,8 +6,9 @@ from foxfire.backends.protocol import Backend
 from foxfire.errors import FoxfireError, Status
 from foxfire.forking import import_module
 
+PRECISIONS = ("exact", "fast")
 # Each backend, with the options of its own that a device specification may give it.
-BACKENDS: dict[str, tuple[str, ...]] = {"cpu": (), "interpreter": (), "onnxruntime": ("provider",)}
+BACKENDS: dict[str, tuple[str, ...]] = {"cpu": ("precision",), "interpreter": (), "onnxruntime": ("provider",)}
 
 
 def backend_options(name: str) -> tuple[str, ...]:

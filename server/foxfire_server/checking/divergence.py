@@ -19,6 +19,8 @@ from foxfire_server.checking.comparison import TOLERANCE, relative_error
 
 # Where activations are rounded to 8 or 16 bits, a last-bit difference before that can move one by a whole step.
 COARSE_TOLERANCE = 0.1
+# With precision=fast most networks are off by under 0.001, and those that magnify rounding by a few times that.
+FAST_TOLERANCE = 0.01
 _COARSE_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 Values = Mapping[str, Value]
@@ -37,6 +39,12 @@ class Side:
         """The outputs, and the values named in `extra`."""
         with HostManager(self.devices, threads=self.threads) as host:
             return host.add(_exposing(self.function, extra), name="compare").run(self.inputs)
+
+    def is_rounded(self) -> bool:
+        """Whether precision=fast affects some node."""
+        with HostManager(self.devices, threads=self.threads) as host:
+            is_fast = any(device.spec.options.get("precision") == "fast" for device in host.devices)
+            return is_fast and bool(host.check(self.function).rounded_nodes)
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ def _bisect(names: Sequence[str], probe: Callable[[str], Divergence | None]) -> 
     return probe(names[index]) if index < len(names) else None
 
 
-def default_tolerance(function: Function) -> float:
+def default_tolerance(function: Function, is_rounded: bool = False) -> float:
     for graph in all_graphs(function.graph):
         rounds = any(
             operator_of(node).has(Trait.ROUNDING)
@@ -94,10 +102,10 @@ def default_tolerance(function: Function) -> float:
         )
         if rounds or any(value.dtype in _COARSE_TYPES for value in (*graph.inputs, *graph.outputs)):
             return COARSE_TOLERANCE
-    return TOLERANCE
+    return FAST_TOLERANCE if is_rounded else TOLERANCE
 
 
-def verify(function: Function, feed: Values, got: Values) -> None:
+def verify(function: Function, feed: Values, got: Values, is_rounded: bool = False) -> None:
     """Raise unless `got` is what the graph as written gives on the interpreter. Random outputs are not compared."""
     reference = replace(function, as_written=True)
     with HostManager(["interpreter"]) as host:
@@ -106,11 +114,12 @@ def verify(function: Function, feed: Values, got: Values) -> None:
             expected, again = oracle.run(feed), oracle.run(feed)
         except FoxfireError as refusal:
             raise refusal.within("cannot verify: the interpreter refuses the made-up inputs") from None
-    tolerance = default_tolerance(function)
+    tolerance = default_tolerance(function, is_rounded)
     for name, value in expected.items():
         error = relative_error(got[name], value)
         if error > tolerance and relative_error(again[name], value) <= tolerance:
-            found = first_divergence(Side(function, ["cpu"], feed), Side(reference, ["interpreter"], feed), tolerance)
+            ours = Side(function, ["cpu:precision=fast" if is_rounded else "cpu"], feed)
+            found = first_divergence(ours, Side(reference, ["interpreter"], feed), tolerance)
             message = f"output {name!r} is off by {error:.2g} from the interpreter's, and {tolerance:g} is allowed"
             raise FoxfireError(Status.INTERNAL_ERROR, f"{message}; it starts at {found}" if found else message)
 

@@ -22,7 +22,7 @@ _MIN_RUNS, _PROFILED_RUNS, _STEPS_SHOWN = 3, 10, 15
 @click.option("--seconds", type=click.FloatRange(0, 86_400), default=2.0, help="Keep running for this long.")
 @click.option("--runs", type=click.IntRange(1), help="Run this many times instead.")
 @click.option("--profile", is_flag=True, help="Also show the time of each operator, from separate traced runs.")
-@options.device_option
+@options.device_options
 @options.threads_option
 @options.plan_option
 @json_option

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from foxfire_server.cli.checking import CheckedVersion
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_LOCAL = ("devices", "threads")
+_LOCAL = ("devices", "precision", "threads")
 _TLS_FILES = ("root_certificates", "certificate", "private_key")
 _REMOTE = ("token", "tls", *_TLS_FILES)
 
 
 @click.command("check")
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
-@options.device_option
+@options.device_options
 @options.threads_option
 @options.plan_option
 @click.option("--summary", is_flag=True, help="One row for each kind of node, instead of each node.")
@@ -180,6 +180,8 @@ def show_report(report: Report, summary: bool) -> None:
         click.echo(f"Memory: {describe_size(report.memory_bytes)}.")
         reason = printable(report.batching_reason)
         click.echo("Requests can be batched." if report.batchable else f"Requests are not batched: {reason}.")
+        if report.rounded_nodes:
+            click.echo(f"precision=fast rounds {len(report.rounded_nodes)} of the nodes; compare shows the error.")
         if report.unpadded_outputs:
             click.echo(f"Padding is skipped for: {printable(', '.join(report.unpadded_outputs))}.")
 

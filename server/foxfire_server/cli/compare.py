@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.command("compare")
 @options.model_argument
 @options.input_options
-@options.device_option
+@options.device_options
 @click.option(
     "--reference-device",
     metavar="SPEC",
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     "--tolerance",
     type=click.FloatRange(0),
     help="The error allowed, as a share of the largest expected value.  "
-    "[default: 0.0001; 0.1 if activations are rounded to 16 bits or fewer]",
+    "[default: 0.0001; 0.01 with --precision fast; 0.1 if the model rounds activations to 16 bits or fewer]",
 )
 @options.threads_option
 @json_option
@@ -56,11 +56,11 @@ def command(
 
     function = load(model)
     original = load(reference_model) if reference_model else function
-    if tolerance is None:
-        tolerance = max(default_tolerance(function), default_tolerance(original))
     feed = options.gather_inputs(original, inputs, shapes)
     ours = Side(function, devices, _in_precision_of(function, feed) if reference_model else feed, threads)
     reference = Side(replace(original, as_written=True), [reference_device], feed, threads)
+    if tolerance is None:
+        tolerance = max(default_tolerance(side.function, side.is_rounded()) for side in (ours, reference))
     got, expected = ours.run(), reference.run()
     if got.keys() != expected.keys():
         message = f"the models' outputs differ: {sorted(got)} against {sorted(expected)}"

@@ -1,5 +1,6 @@
 """The arguments that say which model to run, where, and on what."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +29,7 @@ threads_option = click.option(
     "--threads", type=click.IntRange(1), help="Compute threads in all.  [default: the cores available]"
 )
 plan_option = click.option("--plan", help="How to partition: auto, balanced, replicated, tables or a JSON file.")
-device_option = click.option(
+_device_option = click.option(
     "--device",
     "devices",
     multiple=True,
@@ -36,6 +37,26 @@ device_option = click.option(
     metavar="SPEC",
     help="BACKEND[:key=value,...], such as interpreter or cpu:memory=400MiB. Repeatable.",
 )
+_precision_option = click.option(
+    "--precision",
+    type=click.Choice(["exact", "fast"], case_sensitive=False),
+    default="exact",
+    help="fast multiplies in scaled 16-bit integers on cpu devices.",
+)
+
+
+def device_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes `devices`, with --precision written into them."""
+
+    @functools.wraps(command)
+    def with_devices(*, devices: Sequence[str], precision: str, **others: Any) -> None:
+        if precision != "exact":
+            from foxfire.host.devices.spec import with_precision
+
+            devices = with_precision(devices, precision)
+        command(devices=devices, **others)
+
+    return _device_option(_precision_option(with_devices))
 
 
 def _parse_shapes(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> Shapes:

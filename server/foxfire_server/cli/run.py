@@ -25,7 +25,7 @@ _SHOWN = 6
 @click.option("--save", type=Path, metavar="FILE.npz", help="Write the outputs to this file.")
 @click.option("--trace", "trace_file", type=Path, metavar="FILE.json", help="Write a trace that Perfetto opens.")
 @click.option("--tolerance", type=click.FloatRange(0), help="Against saved outputs, as in compare.")
-@options.device_option
+@options.device_options
 @options.threads_option
 @options.plan_option
 @json_option
@@ -67,10 +67,11 @@ def command(
     read = [*inputs, *map(str, saved)]
     check_targets([save, trace_file], models=[file], inputs=read, others=[plan, Path(model, MANIFEST)])
     function = load(file, extra_outputs=outputs)
-    tolerance = default_tolerance(function) if tolerance is None else tolerance
     failures = 0
     with HostManager(devices, threads=threads) as host:
         network = host.add(function, name=file.stem, plan=read_plan(plan))
+        if tolerance is None:
+            tolerance = default_tolerance(function, bool(network.report.rounded_nodes))
         for arguments in [[str(folder)] for folder in saved] or [list(inputs)]:
             run = {"run": arguments[0]} if saved else {}
             if saved and not as_json:

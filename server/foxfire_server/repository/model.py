@@ -188,6 +188,7 @@ class _Rehearsal:
 
     def __init__(self, network: Network, controls: sequencing.Controls, carried: list[Carried]) -> None:
         self._network, self._controls, self._carried = network, controls.for_warm_up(), carried
+        self.is_rounded = bool(network.report.rounded_nodes)
 
     def graph_inputs(self, feed: Mapping[str, Value]) -> dict[str, Value]:
         return {**feed, **self._controls, **{pair.input: pair.initial for pair in self._carried}}
@@ -219,7 +220,7 @@ def _warm_up(recipe: Recipe, signature: Signature, function: Function, rehearsal
                 raise error.within("--verify needs a model_warmup in config.pbtxt; made-up inputs failed") from None
             log("warm-up skipped", logging.WARNING, model=recipe.name, reason=error.message)
     if verify and feed is not None:
-        divergence.verify(function, rehearsal.graph_inputs(feed), rehearsal.run(feed))
+        divergence.verify(function, rehearsal.graph_inputs(feed), rehearsal.run(feed), rehearsal.is_rounded)
         log("verified", model=recipe.name, version=recipe.version)
 
 

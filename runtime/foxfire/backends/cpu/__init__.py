@@ -21,16 +21,23 @@ class CpuBackend(CompiledBackend):
     name = "cpu"
     lowerings = CPU_LOWERINGS
 
-    def __init__(self, target: Target, threads: int, pool: str = "", cores: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        target: Target,
+        threads: int,
+        pool: str = "",
+        cores: frozenset[int] = frozenset(),
+        precision: str = "exact",
+    ) -> None:
         super().__init__(CpuMachine(target, threads, pool, cores))
-        self._target, self._threads = target, threads
+        self._target, self._threads, self._may_round = target, threads, precision == "fast"
 
     def new_emitter(self, may_read_weights: bool) -> CpuEmitter:
         # How steps are cut for threads changes no verdict, and takes time to work out.
-        return CpuEmitter(self._target, self._threads if may_read_weights else 1, may_read_weights)
+        return CpuEmitter(self._target, self._threads if may_read_weights else 1, may_read_weights, self._may_round)
 
 
 def create(threads: int, options: Mapping[str, str]) -> CpuBackend:
     """Backends with the same `pool` share their threads, which are kept on `cores`, such as 0+1."""
     cores = frozenset(int(core) for core in options.get("cores", "").split("+") if core)
-    return CpuBackend(host_target(), threads, options.get("pool", ""), cores)
+    return CpuBackend(host_target(), threads, options.get("pool", ""), cores, options.get("precision", "exact"))

@@ -19,10 +19,14 @@ class Buffer:
 
 
 class Origin(NamedTuple):
-    """The model's `tensor` that a Constant holds all of. `restore` gives its bytes from the Constant's."""
+    """The model's `tensor` that a Constant holds all of. `restore` gives its bytes from the Constant's.
+
+    Unless it `is_exact`, those are the values as they were rounded.
+    """
 
     tensor: ir.TensorProtocol
     restore: Callable[[Array], Array]
+    is_exact: bool = True
 
 
 @dataclass(eq=False)

@@ -38,7 +38,7 @@ def rearranged(view: View, undo: Callable[[Array], Array]) -> list[Origin]:
         np.ndarray(shape, dtype, whole, 0, strides)[...] = undo(stored.view(dtype)).reshape(shape)  # type: ignore[arg-type]
         return earlier(whole)
 
-    return [Origin(each.tensor, functools.partial(restore, each.restore)) for each in buffer.origins]
+    return [each._replace(restore=functools.partial(restore, each.restore)) for each in buffer.origins]
 
 
 def constant_view(

@@ -90,6 +90,7 @@ class LoweredGraph:
     reads, and `outputs` gives each output's slot and node."""
 
     items: list[Item] = field(default_factory=list)
+    rounded_nodes: list[ir.Node] = field(default_factory=list)
     slot_count: int = 0
     readings: list[Reading] = field(default_factory=list)
     constants: dict[int, ir.TensorProtocol] = field(default_factory=dict)

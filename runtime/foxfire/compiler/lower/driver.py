@@ -86,7 +86,9 @@ class GraphLowering:
     def __init__(self, graph: ir.Graph, model: _Model, outer: "GraphLowering | None" = None) -> None:
         self.graph, self.model, self.shapes = graph, model, model.shapes
         self.emitter: Emitter = outer.emitter if outer else model.new_emitter()
-        self.lowered: LoweredGraph = outer.lowered if outer else LoweredGraph(self.emitter.items)
+        self.lowered: LoweredGraph = (
+            outer.lowered if outer else LoweredGraph(self.emitter.items, self.emitter.rounded_nodes)
+        )
         self.values: Values = outer.values if outer else Values(self.lowered, self.shapes, self.emitter)
         self.sites: dict[ir.Node, LoweringSite] = {}
         self.recipes: dict[ir.Node, Recipe] = {}

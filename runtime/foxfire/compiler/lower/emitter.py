@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import onnx_ir as ir
 
 from foxfire.compiler.ir.buffers import Buffer, typical
 from foxfire.compiler.ir.constants import constant_view, is_constant, reader, rearranged
@@ -36,12 +37,14 @@ def main_order(term: Term, shape: Shape) -> list[int]:
 class Emitter(ABC):
     """Appends the steps of one graph to `items`. `owner` and `label` are given to each new step.
 
-    With `may_read_weights`, a lowering may choose by their values among steps that take no more memory.
+    With `may_read_weights`, a lowering may choose by their values among steps that take no more memory. With
+    `may_round`, it may compute in less precision than the model asks for, and then adds its node to `rounded_nodes`.
     """
 
-    def __init__(self, may_read_weights: bool) -> None:
-        self.may_read_weights = may_read_weights
+    def __init__(self, may_read_weights: bool, may_round: bool = False) -> None:
+        self.may_read_weights, self.may_round = may_read_weights, may_round
         self.items: list[Item] = []
+        self.rounded_nodes: list[ir.Node] = []
         self.owner: int | None = None
         self.label = Label(())
         self._conversions: dict[tuple[View, str, tuple[int, ...]], View] = {}

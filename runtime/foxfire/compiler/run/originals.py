@@ -31,12 +31,14 @@ class Originals:
         self._given, self._on_host = given, machine.memory is HOST_MEMORY
         # With fixed shapes and only native steps there is one plan, and no other input.
         self._are_needed = bool(lowered.readings) or any(isinstance(item, Emulation) for item in lowered.items)
-        self._packed = {
-            id(origin.tensor): _Packed(constant, origin.restore)
-            for constant in constants_of(lowered)
-            for origin in constant.origins
-        }
         self._emulated = {id(tensor) for graph in lowered.all_graphs() for tensor in graph.constants.values()}
+        self._packed: dict[int, _Packed] = {}
+        for constant in constants_of(lowered):
+            for tensor, restore, is_exact in constant.origins:
+                # Rounded values serve only where the exact ones would take a copy.
+                is_at_hand = id(tensor) in self._packed or id(tensor) in self._emulated or not holds_memory(tensor)
+                if is_exact or not is_at_hand:
+                    self._packed[id(tensor)] = _Packed(constant, restore)
 
     def copied_bytes(self) -> int:
         """What the copies take of the device's memory."""

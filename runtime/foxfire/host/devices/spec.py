@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from foxfire import system
-from foxfire.backends import backend_options
+from foxfire.backends import PRECISIONS, backend_options
 from foxfire.errors import FoxfireError, Status
 
 MAX_THREADS = 1024
@@ -55,6 +55,22 @@ def parse_devices(texts: Sequence[str], threads: int | None = None) -> list[Devi
     if count > 1:
         raise FoxfireError(Status.INVALID_PROPERTY, f"{count} devices are named {name!r}")
     return specs
+
+
+def with_precision(texts: Sequence[str], precision: str) -> Sequence[str]:
+    """The specifications, with this precision for each device that has the option and does not state it."""
+    if precision not in PRECISIONS:
+        raise FoxfireError(Status.INVALID_PROPERTY, f"precision must be {' or '.join(PRECISIONS)}, got {precision!r}")
+    if precision == "exact":
+        return texts
+    specs = [(text, _parse(text)) for text in ([texts] if isinstance(texts, str) else texts)]
+    able = {text: spec for text, spec in specs if "precision" in backend_options(spec.backend)}
+    if not able:
+        raise FoxfireError(Status.INVALID_PROPERTY, f"precision {precision!r} needs a cpu device, and there is none")
+    unstated = {text for text, spec in able.items() if "precision" not in spec.options}
+    return [
+        f"{text}{',' if ':' in text else ':'}precision={precision}" if text in unstated else text for text, _ in specs
+    ]
 
 
 def parse_size(text: str) -> int:
@@ -106,6 +122,12 @@ def _name(text: str) -> str:
     return text
 
 
+def _precision(text: str) -> str:
+    if text.lower() not in PRECISIONS:
+        raise ValueError(" or ".join(PRECISIONS))
+    return text.lower()
+
+
 _READERS: dict[str, Callable[[str], Any]] = {
     "name": _name,
     "threads": _count,
@@ -115,6 +137,8 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "fallback": _switch,
     "runs": _count,
 }
+# Of the options that only some backends have.
+_OWN_READERS: dict[str, Callable[[str], Any]] = {"precision": _precision}
 
 
 def _parse(text: str) -> DeviceSpec:
@@ -135,7 +159,7 @@ def _parse(text: str) -> DeviceSpec:
         if key in settings:
             raise refusal(f"{key} is given twice")
         try:
-            settings[key] = _READERS.get(key, str)(value)
+            settings[key] = (_READERS | _OWN_READERS).get(key, str)(value)
         except ValueError as expected:
             raise refusal(f"{key} must be {expected}, got {value!r}") from None
     options = {key: settings.pop(key) for key in own_keys if key in settings}

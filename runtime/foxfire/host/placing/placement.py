@@ -108,7 +108,8 @@ def _report_nodes(function: Function, fates: Mapping[ir.Node, Fate]) -> tuple[No
     reports = []
     for node in function.graph:
         if node.name in heirs:
-            fate = min(heirs[node.name], key=lambda each: _WORST_FIRST.index(each.verdict.support))
+            told_first = sorted(heirs[node.name], key=lambda each: not each.verdict.reason)
+            fate = min(told_first, key=lambda each: _WORST_FIRST.index(each.verdict.support))
         else:
             reason = "folded away at load" if node in needed else "dead: no output depends on it"
             fate = Fate(Verdict(Support.NATIVE, reason))

@@ -24,7 +24,7 @@ class PackedPanels(NamedTuple):
     float32 4, float16 2. int8 or uint8 1, and uint4 1/2, stand for (code - zero) * scale, with a row of `zeros`
     (of the codes' signedness) and one of `scales`. A uint4 row holds the panel's first half in its low nibbles.
     int8x2 or uint8x2, 2, are pairs along depth for integer products, with one row of `zeros`; int8x4, 4, are fours
-    from which the zero point has been taken.
+    from which the zero point has been taken. int16x2, 4, are pairs of rounded floats.
     """
 
     form: str
@@ -35,7 +35,7 @@ class PackedPanels(NamedTuple):
     scales: Any = None
 
     def step_bytes(self, k: Builder) -> int:
-        bits = {"float32": 32, "int8x4": 32, "int8": 8, "uint8": 8, "uint4": 4}.get(self.form, 16)
+        bits = {"float32": 32, "int8x4": 32, "int16x2": 32, "int8": 8, "uint8": 8, "uint4": 4}.get(self.form, 16)
         return k.target.panel_width * bits // 8
 
     def locate(self, k: Builder, part: Slice) -> Val:
@@ -43,7 +43,7 @@ class PackedPanels(NamedTuple):
 
     def fetch(self, k: Builder, part: Slice, work: Val) -> Val:
         codes, width, signed = self.locate(k, part), k.target.panel_width, self.form.startswith("int")
-        if self.form in ("float32", "int8x4"):
+        if self.form in ("float32", "int8x4", "int16x2"):
             return codes
         if self.scales is not None:
             self._dequantize(k, part, codes, work)

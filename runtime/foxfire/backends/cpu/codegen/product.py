@@ -22,12 +22,16 @@ def depth_block(target: Target) -> int:
 
 
 class Factor(NamedTuple):
-    """Panels, the tiles that multiply by them, the depth of one tap, and the offset of scratch for a slice."""
+    """Panels, the tiles that multiply by them, the depth of one tap, and the offset of scratch for a slice.
+
+    Rounded rows have a scale after every `scaled_block` words.
+    """
 
     panels: PackedPanels | StridedPanels
     tiles: tuple[Any, ...]
     depth: Any
     work: Any
+    scaled_block: Any = None
 
     def multiply(
         self,
@@ -50,6 +54,8 @@ class Factor(NamedTuple):
         depth = k.max(self.depth, 1)  # With no depth, one pass still writes the zeros.
         block = depth_block(k.target)
         group = k.max(block // depth, 1)
+        if self.scaled_block is not None:
+            block, group = self.scaled_block, k.select(depth > self.scaled_block, 1, group)
         with k.loop(0, taps, group) as tap, k.loop(0, depth, block) as start, k.loop(0, count) as panel:
             k.leave_if_cancelled()
             tap_count, span = k.min(group, taps - tap), k.min(block, self.depth - start)
@@ -71,7 +77,7 @@ class Factor(NamedTuple):
                 table=table + tap * row_count * 8,
                 rows=row_count,
                 taps=tap_count,
-                start=start * WORD,
+                start=(start if self.scaled_block is None else start + start // block) * WORD,
                 depth=span,
                 panel=self.panels.fetch(k, part, scratch + self.work),
                 out=out[0] + panel * (width * WORD),

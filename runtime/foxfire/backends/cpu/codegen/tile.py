@@ -81,10 +81,24 @@ def _fetch_ahead(k: Builder, ahead: Variable, pace: Val) -> None:
     ahead.set(start + pace)
 
 
+def _add_scaled(k: Builder, scales: list[Val], sums: list[list[Variable]], places: list[list[Val]], adds: Val) -> None:
+    """Turn each row's integer sums into floats, by the scale at its address, and start them again."""
+    for is_added, condition in ((True, adds), (False, ~adds)):
+        with k.when(condition):
+            for address, totals, row in zip(scales, sums, places, strict=True):
+                scale = k.load(address, "float")
+                for total, place in zip(totals, row, strict=True):
+                    part = total.get().to("float")
+                    k.store(place, k.fma(part, scale, k.load(place, "float", k.lanes)) if is_added else part * scale)
+    for totals in sums:
+        for total in totals:
+            total.set(0)
+
+
 def _tile(
     k: Builder, given: TileArguments, first: Val, height: int, ahead: Variable, pace: Val, form: tuple[int, ...]
 ) -> None:
-    packing, vectors, panel_bytes = form
+    packing, vectors, panel_bytes, is_scaled = form
     element, vector_bytes = "float" if packing == 1 else "i32", k.lanes * WORD
     places = [
         [given.out + (first + row) * given.out_stride + v * vector_bytes for v in range(vectors)]
@@ -111,6 +125,10 @@ def _tile(
                 accumulate(rows, panel, position + extra)
         with k.loop(whole, given.depth) as position:
             accumulate(rows, panel, position)
+        if is_scaled:
+            _add_scaled(k, [row + given.depth * WORD for row in rows], sums, places, (given.resume | tap).ne(0))
+    if is_scaled:
+        return
     # Adding each slice's sum to the earlier ones rounds less than one long sum would.
     with k.when(given.resume.ne(0)):
         for place, total in cells:
@@ -120,7 +138,7 @@ def _tile(
 
 
 def _rows_times_panel(k: Builder, *arguments: Any) -> None:
-    given, form = TileArguments(*arguments[:-3]), arguments[-3:]
+    given, form = TileArguments(*arguments[:-4]), arguments[-4:]
     # Tiles of nearly equal height: a very short last one would wait on its few accumulators.
     tiles = (given.rows + TILE_ROWS - 1) // TILE_ROWS
     least, taller = given.rows // tiles, given.rows % tiles
@@ -135,11 +153,12 @@ def _rows_times_panel(k: Builder, *arguments: Any) -> None:
 
 
 def tile_routines(
-    target: Target, packing: int, columns: Dim | None, step_bytes: int | None = None
+    target: Target, packing: int, columns: Dim | None, step_bytes: int | None = None, is_scaled: bool = False
 ) -> tuple[Routine, ...]:
     """The routines for a panel of one vector, of two, and so on. Only those that `columns` can need are distinct.
 
-    `step_bytes` lead from one step of depth to the next, in a panel that is part of something wider.
+    `step_bytes` lead from one step of depth to the next, in a panel that is part of something wider. If it
+    `is_scaled`, each row's words are followed by their scale, and the integer sums are given as floats.
     """
     abi = tuple(TileArguments("ptr", "i64", "i64", "i64", "i64", "ptr", "ptr", "i64", "i64", "ptr", "i64"))
     widths = list(range(1, target.panel_vectors + 1))
@@ -147,7 +166,7 @@ def tile_routines(
         last = (columns - 1) % target.panel_width // target.lanes + 1
         widths = [each if each == widths[-1] and columns > target.panel_width else last for each in widths]
     step_bytes = step_bytes or target.panel_width * WORD
-    return tuple(Routine(_rows_times_panel, abi, (packing, vectors, step_bytes)) for vectors in widths)
+    return tuple(Routine(_rows_times_panel, abi, (packing, vectors, step_bytes, is_scaled)) for vectors in widths)
 
 
 def call_tile(k: Builder, routines: Sequence[Val], columns_left: Val, arguments: TileArguments) -> None:

@@ -89,8 +89,8 @@ def _is_one_run(term: Term, shape: Shape, axes: Sequence[int]) -> bool:
 
 
 class CpuEmitter(Emitter):
-    def __init__(self, target: Target, threads: int, may_read_weights: bool) -> None:
-        super().__init__(may_read_weights)
+    def __init__(self, target: Target, threads: int, may_read_weights: bool, may_round: bool = False) -> None:
+        super().__init__(may_read_weights, may_round)
         self.target, self.threads = target, threads
 
     def supports(self, dtype: str) -> bool:

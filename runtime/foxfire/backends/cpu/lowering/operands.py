@@ -3,6 +3,7 @@
 Floats; weights stored narrow behind a Cast or DequantizeLinear; and 8-bit codes on both sides, as the Integer and
 QLinear operators or behind two DequantizeLinear nodes. The last are multiplied exactly: as fours of bytes where
 the processor and the weights allow it, and otherwise as pairs of int16 from which the zero points are taken.
+Under `precision=fast`, floats may be rounded to such pairs.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from foxfire.backends.cpu.lowering.rounding import is_worth_rounding, rounded_rows, rounded_weights
 from foxfire.backends.cpu.lowering.site import CpuSite
-from foxfire.backends.cpu.lowering.weights import Matrices, in_words
+from foxfire.backends.cpu.lowering.weights import Matrices, RoundedWeights, in_words
 from foxfire.compiler.ir.buffers import Origin
 from foxfire.compiler.ir.constants import constant_view, filled, reader, rearranged
 from foxfire.compiler.ir.terms import Term, constant, load, source
@@ -92,6 +94,8 @@ class Operands:
     right: Quantized | None = None
     # The sum of each column of weights, once `matrices` has chosen to multiply bytes.
     _column_sums: View | None = None
+    # The weights and the depth of one tap, once `rounded` has chosen to multiply floats as integers.
+    _rounded: tuple[RoundedWeights, int] | None = None
 
     def __post_init__(self) -> None:
         site = self.site
@@ -149,7 +153,7 @@ class Operands:
     @property
     def packing(self) -> int:
         """The steps of depth in a word."""
-        return 4 if self._column_sums else 2 if self.left else 1
+        return 4 if self._column_sums else 2 if self.left or self._rounded else 1
 
     @property
     def dtype(self) -> str:
@@ -184,6 +188,8 @@ class Operands:
 
     def widened(self, view: View) -> View:
         """A view of the input, [..., depth], in whole words along its last axis."""
+        if self._rounded:
+            return rounded_rows(self.site.emitter, view, self._rounded[1])
         depth = view.shape[-1]
         if self.left is None or (view.dtype == self.dtype and depth % self.packing == 0):
             return self.site.emitter.along(view, -1, self.dtype)
@@ -255,6 +261,17 @@ class Operands:
         form = "uint4" if dtype.endswith("4") else dtype
         return Matrices(codes, form, zeros, by_column(values.view(right.scale)), right.block)
 
+    def rounded(self, right: Matrices, batch_rank: int) -> RoundedWeights | None:
+        """The weights in 16-bit integers, if the device allows it and it pays. The input is then rounded too."""
+        emitter, depth = self.site.emitter, right.codes.shape[-2]
+        if not emitter.may_round or right.form is not None or not is_worth_rounding(right.codes):
+            return None
+        assert isinstance(depth, int)
+        arguments = right.codes, emitter.target.panel_width, batch_rank
+        self._rounded = emitter.once((rounded_weights, *arguments), lambda: rounded_weights(*arguments)), depth
+        emitter.rounded_nodes.append(self.site.node)
+        return self._rounded[0]
+
     def stored_floats(self) -> Callable[[], Array]:
         """Gives the weights that `right` holds, less their zero points, and scaled unless the input is codes too."""
         assert self.right
@@ -279,6 +296,8 @@ class Operands:
         """The operator's result, from the kernel's sums. A bias has a number for each column."""
         site, left, right = self.site, self.left, self.right
         y = sums or source("int32" if left else "float32")
+        if self._rounded:
+            y *= load(self._rounded[0].scales.pad_rank(after=self.trailing))
         if self._column_sums:
             y -= self.zero().cast("int32") * load(self._column_sums.pad_rank(after=self.trailing))
         given = site.input_for(Role.BIAS) if adds_bias else None

@@ -9,7 +9,7 @@ from foxfire.backends.cpu.codegen.rows import MatrixRows, WindowRows
 from foxfire.backends.cpu.codegen.sweep import Sweep, Tiling
 from foxfire.backends.cpu.codegen.tile import TILE_ROWS, WORD, tile_routines
 from foxfire.backends.cpu.lowering.emitter import CpuEmitter, Scratch, chunk_count
-from foxfire.backends.cpu.lowering.weights import Matrices, pack
+from foxfire.backends.cpu.lowering.weights import Matrices, RoundedWeights, pack
 from foxfire.compiler.ir.buffers import typical
 from foxfire.compiler.ir.constants import is_constant
 from foxfire.compiler.ir.views import Shape, View, collapse
@@ -92,14 +92,18 @@ def emit_product(
     rows: MatrixRows | WindowRows,
     row_count: Dim,
     depth: Dim,
-    right: Matrices | View,
+    right: Matrices | RoundedWeights | View,
     batch: Shape,
     finish: Sweep,
     out: View,
 ) -> None:
     """`depth` counts the words of one tap. Matrices go with a `batch` of at most one dimension."""
     scratch = Scratch()
-    if isinstance(right, Matrices) and is_constant(right.codes):
+    columns: Dim
+    if isinstance(right, RoundedWeights):
+        columns, tiles = right.columns, tile_routines(emitter.target, 2, right.columns, is_scaled=True)
+        factor = Factor(right.panels, tiles, depth, 0, right.block)
+    elif isinstance(right, Matrices) and is_constant(right.codes):
         factor, columns = packed_factor(emitter, scratch, right, len(batch), depth), right.codes.shape[-1]
     else:
         if isinstance(right, Matrices):

@@ -32,6 +32,15 @@ class Matrices(NamedTuple):
         return int(self.form[-1]) if self.form and "x" in self.form else 1
 
 
+class RoundedWeights(NamedTuple):
+    """`scales` are [matrix * column], and `block` counts the words of depth that share a row's scale."""
+
+    panels: PackedPanels
+    scales: View
+    columns: int
+    block: int
+
+
 def as_panels(matrices: Array, width: int) -> Array:
     """From [..., depth, column] to [..., panel, depth, width]."""
     if spare := -matrices.shape[-1] % width:
@@ -46,7 +55,7 @@ def in_words(codes: Array, zeros: Array, packing: int) -> Array:
     return codes.reshape(len(codes), -1, packing, codes.shape[-1])
 
 
-def _unpacked(stored: Array, shape: tuple[int, ...], width: int, packing: int, nibbles: bool) -> Array:
+def unpacked(stored: Array, shape: tuple[int, ...], width: int, packing: int, nibbles: bool) -> Array:
     """The codes, of this shape, that `pack` stored."""
     count, *taps, depth, columns = shape
     if nibbles:
@@ -93,7 +102,7 @@ def pack(matrices: Matrices, width: int, batch_strides: Shape) -> PackedPanels:
     else:
         row_size, make = (width // 2, nibbles) if form == "uint4" else (width, plain)
     shape = (count, *taps, depth, columns)
-    undo = functools.partial(_unpacked, shape=shape, width=width, packing=packing, nibbles=form == "uint4")
+    undo = functools.partial(unpacked, shape=shape, width=width, packing=packing, nibbles=form == "uint4")
     codes = stored(matrices.codes.dtype, rows, row_size, make, rearranged(matrices.codes, undo))
     strides = tuple(stride * panels for stride in batch_strides)
     return PackedPanels(form, codes, rows, strides, parameter(matrices.zeros), parameter(matrices.scales))

@@ -72,6 +72,11 @@ def choose(site: CpuSite, found: Window) -> Scheme | None:
     return (Filtering(2 if is_small else 4, 3),) * 2 if found.kernel == (3, 3) else None
 
 
+def beats_rounding(scheme: Scheme) -> bool:
+    """Whether it is faster than a direct convolution in 16-bit integers: only if it saves three products in four."""
+    return scheme == (Filtering(4, 3),) * 2
+
+
 def _are_dyadic(filters: Array) -> Array:
     """For each filter, whether its weights are integers, or small ones times one power of two."""
     _, exponents = np.frexp(np.abs(filters).max(1, keepdims=True))

@@ -57,7 +57,7 @@ def _rows(operands: Operands, image: View, found: Window) -> tuple[MatrixRows | 
     if isinstance(channels, int) and channels < _FEW_CHANNELS and found.dilations[-1] == 1 and found.kernel[-1] != 1:
         return _merged_rows(operands, image, found)
     image, depth = operands.widened(image), operands.words(channels)
-    return window_rows(image, window_axes(image, found, outputs), operands.filler(depth)), depth
+    return window_rows(image, window_axes(image, found, outputs), operands.left and operands.filler(depth)), depth
 
 
 def _is_narrow(operands: Operands, found: Window) -> bool:
@@ -128,16 +128,18 @@ def conv(site: CpuSite) -> Anchor:
 
     def emit(finish: Finish) -> None:
         right = operands.matrices(filters)
-        term, out = finish(operands.result(), last_order(rank))
         weights = site.values.view(operands.right.codes) if operands.right and right.form is None else None
         weights = weights if operands.right else site.view(1)
         scheme = winograd.choose(site, found) if weights and is_constant(weights) else None
+        rounded = None if scheme and winograd.beats_rounding(scheme) else operands.rounded(right, 1)
+        term, out = finish(operands.result(), last_order(rank))
+        scheme = None if rounded else scheme
         if scheme and weights and not (site.emitter.may_read_weights and winograd.has_exact_sums(reader(weights)())):
             return winograd.emit_winograd(site, found, scheme, weights, right, term, out)
         rows, depth = _rows(operands, by_group(operands.input(), groups), found)
         sweep = site.sweep(term, out, lambda view: by_group(view, groups))
         pixels = product(channels_last(out).shape[:-1])
-        emit_product(site.emitter, rows, pixels, depth, right, (groups,), sweep, out)
+        emit_product(site.emitter, rows, pixels, depth, rounded or right, (groups,), sweep, out)
 
     return Anchor(emit)
 

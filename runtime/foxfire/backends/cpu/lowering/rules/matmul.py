@@ -7,7 +7,7 @@ from foxfire.backends.cpu.lowering.block_weights import from_dequantized
 from foxfire.backends.cpu.lowering.operands import Operands
 from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
-from foxfire.backends.cpu.lowering.weights import Matrices
+from foxfire.backends.cpu.lowering.weights import Matrices, RoundedWeights
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import Anchor, Finish, require
@@ -16,12 +16,17 @@ from foxfire.operators.traits import Role
 
 
 def _by_one_matrix(
-    operands: Operands, left: View, right: Matrices, result: Term, finish: Finish, is_vector: bool = False
+    operands: Operands,
+    left: View,
+    right: Matrices | RoundedWeights,
+    result: Term,
+    finish: Finish,
+    is_vector: bool = False,
 ) -> None:
     """All the rows of `left`, whatever its rank, make one product."""
     site, (term, out) = operands.site, finish(result)
     sweep = site.sweep(term, out, lambda view: view.pad_rank(after=int(is_vector)))
-    if right.scales is not None:
+    if isinstance(right, Matrices) and right.scales is not None:
         weights = site.emitter.once((from_dequantized, right), lambda: from_dequantized(right))
         return emit_block_product(site.emitter, left, weights, sweep, out)
     rows, depth = matrix_rows(operands.widened(left), 0), operands.words(left.shape[-1])
@@ -49,7 +54,8 @@ def matmul(site: CpuSite) -> Anchor:
     def emit(finish: Finish) -> None:
         if rank > 2:
             return _batched(site, operands, finish)
-        right = operands.matrices(lambda view: view.pad_rank(before=1, after=2 - rank))
+        matrices = operands.matrices(lambda view: view.pad_rank(before=1, after=2 - rank))
+        right = operands.rounded(matrices, 0) or matrices
         _by_one_matrix(operands, operands.input(), right, operands.result(), finish, is_vector=rank == 1)
 
     is_plain = not operands.right and min(rank, len(site.shape())) >= 2 and site.input(1).const_value is None
@@ -67,7 +73,8 @@ def gemm(site: CpuSite) -> Anchor:
     operands.look_behind(depth_axis=1 - operands.column_axis)
 
     def emit(finish: Finish) -> None:
-        right = operands.matrices(lambda view: _turned(turns_right)(view).pad_rank(before=1))
+        matrices = operands.matrices(lambda view: _turned(turns_right)(view).pad_rank(before=1))
+        right = operands.rounded(matrices, 0) or matrices
         y = operands.result(adds_bias=False)  # This one may have rows too.
         y = y if alpha == 1 else alpha * y
         if site.has(2) and beta != 0:
