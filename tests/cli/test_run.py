@@ -171,11 +171,9 @@ def test_fast_precision_is_one_flag(foxfire):
     onnx.save(parse_model("g (float[N,256] x) => (y) { y = MatMul(x, w) }", w=weights), "wide.onnx")
     assert "precision=fast" not in foxfire("check", "wide.onnx").output
     assert "precision=fast rounds 1 of" in foxfire("check", "wide.onnx", "--precision", "fast").output
-    (exact,), (fast,) = (
-        foxfire("compare", "wide.onnx", "--precision", each, "--json").json for each in ("exact", "fast")
-    )
+    (exact,) = foxfire("compare", "wide.onnx", "--json").json
+    (fast,) = foxfire("compare", "wide.onnx", "--precision", "fast", "--json").json
     assert (exact["tolerance"], fast["tolerance"]) == (1e-4, 1e-2)
     assert exact["errors"]["y"] < 1e-5 < fast["errors"]["y"] < 1e-3
-    assert (
-        "needs a cpu" in foxfire("run", "wide.onnx", "--device", "interpreter", "--precision", "fast", status=1).output
-    )
+    elsewhere = foxfire("run", "wide.onnx", "--device", "interpreter", "--precision", "fast", status=1)
+    assert "needs a cpu" in elsewhere.output

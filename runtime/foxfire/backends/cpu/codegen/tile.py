@@ -68,6 +68,13 @@ def _add_quads(k: Builder, left: Val, right: Val, total: Val) -> Val:
 MULTIPLY_ADDS = {1: Builder.fma, 2: _add_pairs, 4: _add_quads}
 
 
+def _in_order(k: Builder, total: Val) -> Val:
+    """The same integer sum, hidden from LLVM, which would otherwise regroup a tile's sums and run out of registers."""
+    if not k.target.is_x86 or k.target.has_vnni:
+        return total
+    return k.assign(total.element, total.lanes, f'call {total.type} asm sideeffect "", "=v,0"({total})')
+
+
 def _fetch_ahead(k: Builder, ahead: Variable, pace: Val) -> None:
     """Few tiles must each fetch much. Many fetch little, and the instructions would only be in their way."""
     start, most = ahead.get(), k.target.panel_width * WORD * _UNROLL // LINE
@@ -112,7 +119,8 @@ def _tile(
         for row, totals in zip(rows, sums, strict=True):
             word = k.load(row + position * WORD, element).splat(k.lanes)
             for weight, total in zip(weights, totals, strict=True):
-                total.set(MULTIPLY_ADDS[packing](k, word, weight, total.get()))
+                added = MULTIPLY_ADDS[packing](k, word, weight, total.get())
+                total.set(added if packing == 1 else _in_order(k, added))
 
     whole = given.depth - given.depth % _UNROLL
     with k.loop(0, given.taps) as tap:

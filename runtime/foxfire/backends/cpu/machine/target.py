@@ -58,7 +58,9 @@ class Target:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine(self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=True)
+        # For Intel's processors LLVM would split vpdpwssd in two, to shorten a wait that the tile does not have.
+        features = self.features + ",+fast-dpwssd" * self.has_vnni
+        return target.create_target_machine(self.cpu, features, opt=2, reloc="pic", codemodel="small", jit=True)
 
 
 @functools.cache
