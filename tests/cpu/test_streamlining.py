@@ -82,6 +82,16 @@ def test_group_normalization_as_pytorch_spells_it(target, rng, follows):
         compiled.check({"x": spoiled(rng, normal(rng, batch, 18, *image))})
 
 
+def test_widened_weights_are_computed_once_only_for_their_statistics(rng):
+    text = """g (float[N,40] x) => (float[N,40] y) {{
+        wide = Cast<to=1>(w)  mean = ReduceMean(wide)  made = Sub(wide, {})  y = MatMul(x, made) }}"""
+    weights = {"w": normal(rng, 40, 40, dtype=np.float16), "shift": np.float32(3)}
+    assert operators(parse_model(text.format("shift"), **weights)) == ["Cast", "Sub", "MatMul"]
+    model = parse_model(text.format("mean"), **weights)
+    assert operators(model) == operators(model, weights=False) == ["MatMul"]
+    Compiled(model).check({"x": normal(rng, 3, 40)})
+
+
 def test_weights_that_the_graph_computes_are_computed_once(target, rng):
     text = """g (float[N,40] x) => (float[N,40] y) {
         mean = ReduceMean(w, axes)  centred = Sub(w, mean)  norm = ReduceL2(centred, axes)  unit = Div(centred, norm)

@@ -7,6 +7,7 @@ as their mean, is described too but stays a node, until the large results that r
 
 import math
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from foxfire.operators.calling import bind
 from foxfire.operators.kit.facts import Shapes
 from foxfire.operators.record import is_matrix_product, is_random, never_fails, operator_of
 from foxfire.operators.traits import Trait
-from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used, rule
+from foxfire.passes.driver import Replacement, Rewriter, Rule, is_operator, is_used, rule
 
 # Kinds of operator whose work is in proportion to their inputs and outputs.
 _CHEAP = (
@@ -36,6 +37,9 @@ _MAX_STEPS = 48
 # Of floats whose shapes fit, these have an answer for any values.
 _ARITHMETIC = (Trait.ELEMENTWISE, Trait.REDUCTION, Trait.NORMALIZATION)
 _MAX_MULTIPLY_ADDS = 1 << 32
+
+# An element type and a shape.
+_Result = tuple[int, tuple[int, ...]]
 
 
 class DerivedTensor(DeferredTensor):
@@ -54,12 +58,12 @@ def steps_from(sources: Sequence[ir.TensorProtocol | None]) -> int:
 
 
 class Allowance:
-    """Bounds the memory that new constants add, and the work of deriving each."""
+    """Bounds the memory that new constants add."""
 
     def __init__(self, function: Function) -> None:
         values = (value for graph in all_graphs(function.graph) for value in graph.initializers.values())
         self._left = _SPARE_BYTES + sum(map(_bytes, values))
-        # The small results of weights.
+        # Results of weights whose nodes stay.
         self.described: dict[ir.Value, DerivedTensor] = {}
 
     def tensor(self, value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -72,16 +76,52 @@ class Allowance:
     def allows(self, sources: Sequence[ir.Value | None], new_bytes: int) -> bool:
         """Whether there is room for `new_bytes` made from the constants `sources`. If so, it is taken."""
         freed = sum(_bytes(value) for value in set(sources) if value is not None and self._is_needed_once(value))
-        tensors = [self.tensor(each) for each in sources]
-        if new_bytes - freed > self._left or steps_from(tensors) > _MAX_STEPS:
+        if new_bytes - freed > self._left:
             return False
         self._left -= new_bytes - freed
         return True
 
 
-def _bytes(value: ir.Value) -> int:
-    tensor = value.const_value
+def _result_bytes(results: Sequence[_Result]) -> int:
+    return sum(math.prod(shape) * numpy_type(code).itemsize for code, shape in results)
+
+
+def _tensor_bytes(tensor: ir.TensorProtocol | None) -> int:
     return 0 if tensor is None else tensor.size * numpy_type(tensor.dtype).itemsize
+
+
+def _bytes(value: ir.Value) -> int:
+    return _tensor_bytes(value.const_value)
+
+
+class _When(Enum):
+    NOW = auto()
+    # When a backend reads it.
+    LATER = auto()
+    # The node stays. Its result is computed if one that is made from it is read.
+    IF_NEEDED = auto()
+
+
+def _when(node: ir.Node, results: Sequence[_Result], allowance: Allowance) -> _When | None:
+    """When the results of a node of constants are to be computed, or None if that is in every run."""
+    given = {value: tensor for value in node.inputs if value and (tensor := allowance.tensor(value)) is not None}
+    large = [is_large(shape) for _, shape in results]
+    described = [is_large(tensor.shape.numpy()) for value, tensor in given.items() if value in allowance.described]
+    of_weights = described or any(is_large(tensor.shape.numpy()) for tensor in given.values())
+    if not of_weights and not any(large):
+        return _When.NOW
+    if not _surely_answers(node, results):
+        return None
+    # Whatever is small may be read by a check, so it must not depend on a weight.
+    if not any(large):
+        return _When.IF_NEEDED
+    if _result_bytes(results) > sum(map(_tensor_bytes, given.values())):
+        return _When.IF_NEEDED if of_weights and is_operator(node, "Cast") else None
+    # Widened weights stay narrow, for a backend to widen, unless their statistics would be taken in every run.
+    is_only_widened = described and all(described) and not operator_of(node).has(Trait.NORMALIZATION)
+    if is_only_widened or not all(large):
+        return None
+    return _When.LATER if of_weights else _When.NOW
 
 
 def fold_constants(allowance: Allowance) -> Rule:
@@ -94,21 +134,15 @@ def fold_constants(allowance: Allowance) -> Rule:
         results = _static_results(node, rewriter.function) if _is_cheap(node) else None
         if results is None:
             return None
-        tensors = [allowance.tensor(value) for value in node.inputs]
         used = [result for value, result in zip(node.outputs, results, strict=True) if is_used(value)] or results
-        new_bytes = sum(math.prod(shape) * numpy_type(code).itemsize for code, shape in used)
-        large = [is_large(shape) for _, shape in used]
-        of_weights = any(each in allowance.described or is_large(each.const_value.shape.numpy()) for each in given)  # type: ignore[union-attr]
-        may_be_deferred = _surely_answers(node, results) and new_bytes <= sum(map(_bytes, set(given)))
-        # Whatever is small may be read by a check, so it must not depend on a weight.
-        stays = of_weights and not any(large) and _surely_answers(node, results) and steps_from(tensors) <= _MAX_STEPS
-        if not stays and (of_weights or any(large)) and not (may_be_deferred and all(large)):
+        when, tensors = _when(node, used, allowance), [allowance.tensor(value) for value in node.inputs]
+        if when is None or steps_from(tensors) > _MAX_STEPS:
             return None
-        if not stays and not allowance.allows(node.inputs, new_bytes):
+        if when is not _When.IF_NEEDED and not allowance.allows(node.inputs, _result_bytes(used)):
             return None
         try:
             call = bind(node, rewriter.opset(node))
-            if not of_weights:
+            if when is _When.NOW:
                 return call(*(each and each.numpy() for each in tensors))  # type: ignore[return-value]
         except FoxfireError:
             return None  # The node may never run, and if it does the error is its own.
@@ -117,7 +151,7 @@ def fold_constants(allowance: Allowance) -> Rule:
             DerivedTensor(lambda *arrays, index=index: call(*arrays)[index], tensors, *result)
             for index, result in enumerate(results)
         ]
-        if not stays:
+        if when is _When.LATER:
             return [constant(each) if is_large(each.shape.numpy()) else None for each in derived]
         for value, tensor in zip(node.outputs, derived, strict=True):
             allowance.described[value], value.dtype, value.shape = tensor, tensor.dtype, ir.Shape(tensor.shape)
@@ -126,7 +160,7 @@ def fold_constants(allowance: Allowance) -> Rule:
     return fold
 
 
-def _surely_answers(node: ir.Node, results: Sequence[tuple[int, tuple[int, ...]]]) -> bool:
+def _surely_answers(node: ir.Node, results: Sequence[_Result]) -> bool:
     """Whether it may be computed of weights that have not been read yet, in a time that suits a load."""
     if never_fails(node):
         return True
@@ -134,6 +168,7 @@ def _surely_answers(node: ir.Node, results: Sequence[tuple[int, tuple[int, ...]]
         return False
     if not is_matrix_product(node):
         return operator_of(node).has(*_ARITHMETIC)
+    # The sizes of two matrices and of their product multiply to the square of its work.
     sizes = (each.const_value.size for each in node.inputs[:2] if each and each.const_value)
     return math.prod(sizes) * math.prod(results[0][1]) <= _MAX_MULTIPLY_ADDS**2
 
@@ -143,7 +178,7 @@ def _is_cheap(node: ir.Node) -> bool:
     return not node.domain and (operator_of(node).has(*_CHEAP) or is_matrix_product(node))
 
 
-def _static_results(node: ir.Node, function: Function) -> list[tuple[int, tuple[int, ...]]] | None:
+def _static_results(node: ir.Node, function: Function) -> list[_Result] | None:
     """The element type and shape of each output of a node that reads only constants, if they are certain."""
     if not operator_of(node).kernel(function.opset(node)):
         return None
