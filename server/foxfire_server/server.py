@@ -26,6 +26,8 @@ from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.open_inference import grpc_service, rest_routes
 from foxfire_server.open_inference.calls import OpenInferenceCalls
 from foxfire_server.open_inference.diagnostics import TraceSettings
+from foxfire_server.openai import routes as openai
+from foxfire_server.repository import text
 from foxfire_server.repository.manager import Repository
 from foxfire_server.repository.startup import Startup
 from foxfire_server.settings import ServerSettings
@@ -44,6 +46,7 @@ class Server:
         self._stopped = threading.Event()
         self._readiness = threading.Lock()
         self.obstacle: str | None = "the server is starting"  # Why it is not ready.
+        text.check_options(settings)
         tls = listening.tls_context(settings)
         listening.make_room_for_connections(settings)
         self._door = door = Door(settings)
@@ -73,7 +76,8 @@ class Server:
             # The main port comes last, so that it is the one whose connections the metrics count.
             self._http = [HttpPort(door, [], metrics_socket, tls)] if metrics_socket else []
             if http_socket:
-                self._http.append(HttpPort(door, [rest_routes.routes(open_inference)], http_socket, tls))
+                protocols = [rest_routes.routes(open_inference), openai.routes(door, self.repository)]
+                self._http.append(HttpPort(door, protocols, http_socket, tls))
             self._resources = stack.pop_all()
         log("listening", grpc=self.grpc_address, http=self.http_address, tls=tls is not None)
         if metrics_socket:

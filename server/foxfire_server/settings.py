@@ -38,6 +38,8 @@ class ServerSettings:
     allow_uploads: bool = option(False, "Accept model files in Open Inference load requests.")
     allow_python_models: bool = option(False, "Run the model.py of each Python step in the repository.")
     allow_shared_memory: bool = option(False, "Let clients on this machine pass tensors in shared memory.")
+    pooling: tuple[str, ...] = option((), "[MODEL=]MODE, such as mean or cls, overrules an embedder's files.")
+    normalize: tuple[str, ...] = option((), "[MODEL=]true or false: whether its vectors are scaled to length 1.")
 
     tls_cert: Path | None = _guard(None, "PEM certificate chain; switches both ports to TLS.")
     tls_key: Path | None = _guard(None, "PEM private key of the certificate.")

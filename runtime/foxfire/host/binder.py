@@ -1,6 +1,6 @@
 """Checks a request's inputs and output names against a model's declarations."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Number
 from typing import Any
@@ -24,11 +24,17 @@ class Binder:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._inputs = {spec.name: spec.declared for spec in inputs}
         self._outputs = dict.fromkeys(spec.name for spec in outputs)
-        self._all_outputs = tuple(self._outputs)
+        self._listed_outputs = tuple(self._outputs)
         optional = [spec.name for spec in inputs if spec.declared.kind == "optional"]
         self._defaults: dict[str, Value] = {**dict.fromkeys(optional), **defaults}
         # The type and shape of the last array that each input took as it was. The next is seldom different.
         self._accepted: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+
+    def hide(self, names: Collection[str]) -> None:
+        """Leave these inputs and outputs out of the lists. They can still be given, or asked for, by name."""
+        self.inputs = tuple(spec for spec in self.inputs if spec.name not in names)
+        self.outputs = tuple(spec for spec in self.outputs if spec.name not in names)
+        self._listed_outputs = tuple(spec.name for spec in self.outputs)
 
     def bind_inputs(self, given: Mapping[str, Any]) -> dict[str, Value]:
         """Every input of the model, in the form that backends expect."""
@@ -63,7 +69,7 @@ class Binder:
     def bind_outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
         """The names asked for, once each; all of them if none is."""
         if not names:
-            return self._all_outputs
+            return self._listed_outputs
         if isinstance(names, str):
             raise FoxfireError(Status.INVALID_NAME, f"outputs must be a list of names, such as [{names!r}]")
         for name in names:

@@ -47,6 +47,11 @@ class Network:
     def queue_depth(self) -> int:
         return self.lane.depth
 
+    def hide(self, *names: str) -> None:
+        """Keep optional inputs and outputs that its owner added to the model from the callers who do not name them."""
+        self.binder.hide(names)
+        self.inputs, self.outputs = self.binder.inputs, self.binder.outputs
+
     def prepare(
         self,
         inputs: Mapping[str, Any],

@@ -14,7 +14,7 @@ from foxfire_server.cli.common import print_refusal, printable, wants_json
 
 __all__ = ["main"]
 
-_COMMANDS = ("demo", "serve", "check", "run", "bench", "compare", "quantize")
+_COMMANDS = ("demo", "serve", "check", "run", "bench", "compare", "quantize", "embed", "rerank", "chat")
 
 
 class _Commands(click.Group):

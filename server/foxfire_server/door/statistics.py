@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
-from foxfire.errors import Status
+from foxfire.errors import FoxfireError, Status
 from foxfire.host.running.run import Run
 
 _LATENCY_BOUNDS_NS = [int(step * 10**power) for power in range(5, 11) for step in (1, 2.5, 5)]  # 0.1 ms to 50 s.
@@ -32,7 +32,27 @@ class FailureReason(Enum):
     OTHER = auto()
 
 
-def failure_reason(status: Status, run: Run | None) -> FailureReason:
+class CountedWork(Protocol):
+    """What answers a request: a Run, or several that are counted as one."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def queued_ns(self) -> int: ...
+    @property
+    def started_ns(self) -> int: ...
+    @property
+    def ended_ns(self) -> int: ...
+    @property
+    def queue_ns(self) -> int: ...
+    @property
+    def compute_ns(self) -> int: ...
+    @property
+    def error(self) -> FoxfireError | None: ...
+    def cancel(self) -> None: ...
+
+
+def failure_reason(status: Status, run: CountedWork | None) -> FailureReason:
     if status is Status.CANCELLED:
         return FailureReason.CANCELED
     if run is not None and run.started_ns and run.error is not None:
@@ -93,7 +113,7 @@ class Statistics:
                 if run.batch_size in self._by_batch_size or len(self._by_batch_size) < _MAX_BATCH_SIZES:
                     self._by_batch_size[run.batch_size].add(compute_ns)
 
-    def add_success(self, run: Run, rows: int, started_ns: int, ended_ns: int) -> None:
+    def add_success(self, run: CountedWork, rows: int, started_ns: int, ended_ns: int) -> None:
         with self.lock:
             self.rows += rows
             self.success.add(ended_ns - started_ns)

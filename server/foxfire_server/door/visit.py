@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.manager import Run
 from foxfire_server.door.budgets import Budget, Budgets
 from foxfire_server.door.logs import log
-from foxfire_server.door.statistics import Statistics, failure_reason
+from foxfire_server.door.statistics import CountedWork, Statistics, failure_reason
 
 # An answer up to this size is bounded by its request's place alone, so large ones cannot crowd it out.
 SMALL_ANSWER_BYTES = 64 << 10
@@ -32,7 +31,7 @@ class Visit:
     timeout: float | None = None
     left = False
     _statistics: Statistics | None = None
-    _run: Run | None = None
+    _run: CountedWork | None = None
     _rows = _started_ns = _request_bytes = _answer_bytes = 0
 
     def __init__(self, call: str, headers: Mapping[str, str], budgets: Budgets, errors: ErrorCounter) -> None:
@@ -96,7 +95,7 @@ class Visit:
         """This is an inference by that version of its model. Its time counts from now."""
         self._statistics, self.version, self._started_ns = statistics, version, time.monotonic_ns()
 
-    def follow(self, run: Run, rows: int | None = None) -> None:
+    def follow(self, run: CountedWork, rows: int | None = None) -> None:
         """The run that answers the request: its times are counted, and it is cancelled if the client leaves."""
         self._run, self._rows = run, run.rows if rows is None else rows
         self.check_present()
@@ -132,7 +131,7 @@ class Visit:
         log("request failed", level, exc_info=None, **details)
         return error
 
-    def _settle(self) -> tuple[Statistics | None, Run | None]:
+    def _settle(self) -> tuple[Statistics | None, CountedWork | None]:
         """A request is counted once, and its run's arrays are not kept while its answer waits."""
         counted, self._statistics, self._run = (self._statistics, self._run), None, None
         return counted

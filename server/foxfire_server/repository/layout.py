@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.text.files import TOKENIZER, TextFiles
 
 CONFIG_FILE = "config.pbtxt"
 MODEL_FILE = "model.onnx"
 PYTHON_FILE = "model.py"
+EXPORT_FOLDER = "onnx"  # Where a text model's folder may have its model file.
+GENERIC_NAMES = ("model", EXPORT_FOLDER)  # What a text model's own folder would call it.
 WARM_UP_FOLDER = "warmup"
 INITIAL_STATE_FOLDER = "initial_state"
 VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
@@ -18,10 +21,15 @@ VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 @dataclass(frozen=True)
 class Root:
-    """A path given to `foxfire serve`. `name` is given to the one model that it holds."""
+    """A path given to `foxfire serve`. `name` is given to the one model that it holds.
+
+    One from the Hub has its `repo`, and perhaps a folder with the files of the `original` that it was converted from.
+    """
 
     path: Path
     name: str | None = None
+    repo: str | None = None
+    original: Path | None = None
 
 
 def split_name(text: str) -> tuple[str | None, str]:
@@ -53,7 +61,18 @@ def discover(roots: Iterable[Root]) -> dict[str, list[Path]]:
             claims = found.setdefault(root.name or _name(path), [])
             if path not in claims:
                 claims.append(path)
-    return found
+    return tell_apart(found)
+
+
+def tell_apart(found: Mapping[str, list[Path]]) -> dict[str, list[Path]]:
+    """Text models that would all be called `model` are named after their folders."""
+    apart: dict[str, list[Path]] = {}
+    for name, paths in found.items():
+        for path in paths:
+            is_ambiguous = name in GENERIC_NAMES and len(paths) > 1
+            files = TextFiles.beside(path / MODEL_FILE if path.is_dir() else path) if is_ambiguous else None
+            apart.setdefault(files.home.name if files else name, []).append(path)
+    return apart
 
 
 def _name(path: Path) -> str:
@@ -76,6 +95,8 @@ def _is_model(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() == ".onnx"
     try:
+        if (path / TOKENIZER).exists() and (path / EXPORT_FOLDER / MODEL_FILE).exists():
+            return True
         return (path / CONFIG_FILE).exists() or (path / MODEL_FILE).exists() or bool(version_folders(path))
     except PermissionError:  # Its load will name the cause, which is better than a model that is silently absent.
         return path.name != "lost+found"
@@ -91,6 +112,8 @@ def version_files(path: Path, filename: str) -> Mapping[int, Path]:
         return {1: path}
     files = {int(each.name): each / filename for each in version_folders(path)}
     if not files and not (path / filename).exists():
+        if (path / EXPORT_FOLDER / filename).exists():
+            return {1: path / EXPORT_FOLDER / filename}
         raise FoxfireError(Status.INVALID_MODEL, f"found no version folder, such as 1/{filename}")
     files = files or {1: path / filename}
     return {version: file / MODEL_FILE if file.is_dir() else file for version, file in files.items()}

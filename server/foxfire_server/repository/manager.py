@@ -352,7 +352,7 @@ class Repository:
                 log("cannot list the models", logging.WARNING, error=str(error))
             for name, paths in self._listings.get(root, {}).items():
                 found[name] = list(dict.fromkeys([*found.get(name, ()), *paths]))
-        return found
+        return layout.tell_apart(found)
 
     def _build_all(self, recipes: Sequence[Recipe]) -> list[ServedModel]:
         """Every version or none."""
@@ -366,6 +366,9 @@ class Repository:
             raise
         return models
 
+    def root_at(self, source: Path) -> layout.Root | None:
+        return next((root for root in self.roots if root.path == source), None)
+
     def hide_warm_up(self, target: RunTarget) -> None:
         self._statistics[target] = Statistics()
 
@@ -375,6 +378,8 @@ class Repository:
             if model.version in old:  # Counters only grow.
                 model.statistics = old[model.version].statistics
             self._statistics[model.executor.target] = model.statistics
+            if model.text is not None and model.text.decoder is not None:
+                self._statistics[model.text.decoder.network] = model.statistics
             replaced = [each for each in old.values() if each.version == model.version or model is models[-1]]
             model.take_over_from(replaced)
         with self._lock:

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from foxfire.dtypes import Value
@@ -25,10 +27,12 @@ from foxfire_server.repository.executors.python.executor import PythonExecutor
 from foxfire_server.repository.executors.python.instance import Instance
 from foxfire_server.repository.executors.python.wire import OtherModels
 from foxfire_server.repository.executors.sequences import SequenceExecutor
+from foxfire_server.repository.layout import Root
 from foxfire_server.repository.queueing import Queueing
 from foxfire_server.repository.recipes import Recipe
 from foxfire_server.repository.served import Executor, RequestOptions, ServedModel
 from foxfire_server.repository.signature import Signature
+from foxfire_server.repository.text import TextLoader
 from foxfire_server.repository.warm_up import warm_up_inputs
 from foxfire_server.settings import ServerSettings
 
@@ -49,6 +53,8 @@ class Models(OtherModels, Protocol):
 
     def let_go(self, model: ServedModel) -> None: ...
 
+    def root_at(self, source: Path) -> Root | None: ...
+
     def hide_warm_up(self, target: RunTarget) -> None: ...
 
 
@@ -64,14 +70,21 @@ def _build_network(host: HostManager, recipe: Recipe, settings: ServerSettings, 
     function = load(recipe.source)
     signature, queueing = recipe.check(function), Queueing(recipe.config)
     controls, carried = sequencing.Controls(recipe.config, function), recipe.carried_pairs(function)
-    network = host.add(
-        function,
+    batching = Batching(signature.max_rows or Batching.max_batch_size, queueing.max_delay)
+    add = partial(
+        host.add,
         name=recipe.name,
-        batching=Batching(signature.max_rows or Batching.max_batch_size, queueing.max_delay),
+        batching=batching,
         carried=carried,
         max_queue=queueing.max_queue(settings.max_queue),
     )
-    with _on_failure(network.release):
+    if isinstance(recipe.source, Path) and not recipe.config.HasField("sequence_batching"):
+        loader = TextLoader(host, recipe.name, recipe.source, models.root_at(recipe.source), settings)
+        network, text = loader.load(function, add, batching.max_batch_size)
+    else:
+        network, text = add(function), None
+    plain = NetworkExecutor(network, queueing, text.decoder if text else None)
+    with _on_failure(plain.release):
         models.hide_warm_up(network)
         _warm_up(recipe, signature, function, _Rehearsal(network, controls, carried), settings.verify)
     if recipe.config.WhichOneof("scheduling_choice") and not network.report.batchable:
@@ -79,9 +92,9 @@ def _build_network(host: HostManager, recipe: Recipe, settings: ServerSettings, 
     if needed := [each.name for each in recipe.config.input if each.optional and signature.inputs[each.name].required]:
         reason = f"the model has no default for {needed[0]!r}"
         log("configuration fields ignored", logging.WARNING, model=recipe.name, fields="input.optional", reason=reason)
-    executor = _with_sequences(NetworkExecutor(network, queueing), recipe, controls)
+    executor = _with_sequences(plain, recipe, controls)
     config = _reported_config(recipe, signature, network.report.batchable)
-    return ServedModel(recipe.name, str(recipe.version), executor, signature, config, queueing)
+    return ServedModel(recipe.name, str(recipe.version), executor, signature, config, queueing, text)
 
 
 def _build_python_step(host: HostManager, recipe: Recipe, settings: ServerSettings, models: Models) -> ServedModel:

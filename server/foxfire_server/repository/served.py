@@ -15,6 +15,7 @@ from foxfire_server.repository.config import Config
 from foxfire_server.repository.queueing import Queueing
 from foxfire_server.repository.sequencing import SequenceMark
 from foxfire_server.repository.signature import Signature
+from foxfire_server.repository.text import ServedText
 
 
 class RequestOptions(NamedTuple):
@@ -88,6 +89,7 @@ class ServedModel:
     signature: Signature
     config: Config
     queueing: Queueing
+    text: ServedText | None = None
     statistics: Statistics = field(default_factory=Statistics)
     users: int = 0
     holders: int = 0

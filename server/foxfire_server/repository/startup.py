@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
+from foxfire.hub import is_address
 from foxfire_server.door.logs import log
 from foxfire_server.repository import hub, layout
 from foxfire_server.repository.manager import Repository, log_failure, matches
@@ -59,7 +60,7 @@ class Startup:
         except FoxfireError as error:
             log_failure(error, path=path)
             # Under a watch, a path that has yet to come is no worse than one that has gone.
-            if hub.is_address(path) or not self._settings.watch:
+            if is_address(path) or not self._settings.watch:
                 self._lacking.append(path)
             return error
         return None

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from foxfire.errors import FoxfireError
 from foxfire.graph.files import model_files
+from foxfire.text.files import watched_paths
 from foxfire_server.repository.config import Kind, data_files
 from foxfire_server.repository.layout import version_folders
 from foxfire_server.repository.recipes import read_recipes
@@ -15,7 +16,7 @@ Fingerprint: TypeAlias = frozenset[tuple[Path, tuple[int, ...]]]
 
 
 class WatchedFiles:
-    """All that lies in a model's folder, and whatever its files name: external data, labels and warm-up data."""
+    """All that lies in a model's folder, its text files, and what its files name: weights, labels and warm-up data."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -52,7 +53,7 @@ def _named_files(name: str, paths: Sequence[Path]) -> set[Path]:
             if recipe.folder is not None:
                 files.update(data_files(recipe.config, recipe.folder))
             if isinstance(recipe.source, Path) and recipe.kind is Kind.ONNX:
-                files.add(recipe.source)
+                files |= {recipe.source, *watched_paths(recipe.source)}
                 with suppress(Exception):  # The load reports it; here it would end the watch.
                     files.update(model_files(recipe.source))
     return files

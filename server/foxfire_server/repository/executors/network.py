@@ -5,22 +5,25 @@ from typing import Any
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import Network, Run, RunSequence
+from foxfire.text.decoding import Decoder
 from foxfire_server.repository.queueing import Queueing
 from foxfire_server.repository.served import Executor, RequestOptions
 
 
 class NetworkExecutor(Executor):
-    def __init__(self, network: Network, queueing: Queueing) -> None:
+    """A language model has a `decoder` too, which generates for the text routes and ends with it."""
+
+    def __init__(self, network: Network, queueing: Queueing, decoder: Decoder | None = None) -> None:
         self.target = self._network = network
-        self._queueing = queueing
+        self._queueing, self._decoder = queueing, decoder
 
     @property
     def queue_depth(self) -> int:
-        return self._network.queue_depth
+        return self._network.queue_depth + (self._decoder.waiting if self._decoder else 0)
 
     @property
     def memory_bytes(self) -> int:
-        return self._network.report.memory_bytes
+        return self._network.report.memory_bytes + (self._decoder.network.report.memory_bytes if self._decoder else 0)
 
     def submit(
         self,
@@ -65,7 +68,11 @@ class NetworkExecutor(Executor):
         self._network.close_sequence(sequence)
 
     def abort(self, cause: FoxfireError) -> None:
+        if self._decoder is not None:
+            self._decoder.cancel_all(cause)
         self._network.cancel_runs(cause)
 
     def release(self) -> None:
+        if self._decoder is not None:
+            self._decoder.release()
         self._network.release()

@@ -1,0 +1,1 @@
+"""OpenAI's routes for embeddings, completions and chat, and the usual one for reranking."""
