@@ -158,6 +158,40 @@ def test_support_vector_classifiers(target, rng, kernel, counts, has_probabiliti
     check_rows(rng, Compiled(classifier(rng, kernel, counts, has_probabilities), target))
 
 
+@pytest.mark.parametrize(
+    ("mode", "lengths", "skips", "dtype"),
+    [
+        ("TF", (1, 1), 3, np.int32),
+        ("TFIDF", (1, 3), 2, np.int64),
+        ("IDF", (2, 3), 0, np.int64),
+        ("TF", (1, 2), 1, object),
+    ],
+)
+def test_grams_are_counted(target, rng, mode, lengths, skips, dtype):
+    def tokens(*shape):
+        numbers = rng.integers(-2, 4, shape)
+        return numbers.astype(str).astype(object) if dtype is object else numbers.astype(dtype)
+
+    attributes = {"mode": mode, "min_gram_length": lengths[0], "max_gram_length": lengths[1], "max_skip_count": skips}
+    attributes |= {"ngram_counts": [0, 4, 34], "ngram_indexes": rng.permutation(53)[:49], "weights": numbers(rng, 49)}
+    attributes["pool_strings" if dtype is object else "pool_int64s"] = tokens(4 + 2 * 15 + 3 * 30).tolist()
+    for shapes in [(0, 3), (2, 0), (1, 1), (5, 37)], [(19,)]:
+        model, _ = node_model("TfIdfVectorizer", [tokens(*shapes[0])], attributes, dynamic=True)
+        compiled = Compiled(model, target, emulated=["TfIdfVectorizer"] * (dtype is object))
+        for shape in shapes:
+            compiled.check({"in0": tokens(*shape)})
+
+
+@pytest.mark.parametrize(("metric", "constants"), [("euclidean", [1]), ("sqeuclidean", [])])
+def test_distances(target, rng, metric, constants):
+    inputs = [normal(rng, 1, FEATURES), normal(rng, 35, FEATURES)]
+    options = {"domain": "com.microsoft", "constants": constants, "dynamic": True}
+    model, feed = node_model("CDist", inputs, {"metric": metric}, **options)
+    compiled = Compiled(model, target)
+    for rows in ROW_COUNTS:
+        compiled.check(feed | {"in0": spoiled(rng, normal(rng, rows, FEATURES))})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("other", OTHER_TARGETS, ids=lambda each: each.cpu)
 def test_the_kernels_compile_for_other_processors(rng, other):

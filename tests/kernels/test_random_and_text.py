@@ -104,3 +104,16 @@ REFUSALS = {
 def test_refusals(op_type, inputs, attributes, status):
     with refused(status, "'node'"):
         run_node(op_type, inputs, attributes)
+
+
+@pytest.mark.parametrize("pattern", ["[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\w+", "[^ ,]+", r"\d", r"\.", " "])
+@pytest.mark.parametrize("attribute", ["tokenexp", "separators"])
+def test_a_plain_pattern_gives_the_tokens_that_it_does_in_a_group(pattern, attribute):
+    texts = np.array(["It's 4.5 km_h,\n  žlutý kůň ٣ a", "", "..x"], object)
+
+    def tokens(expression):
+        attributes = {"mark": 0, "mincharnum": 1, "pad_value": "#"}
+        attributes[attribute] = expression if attribute == "tokenexp" else [expression]
+        return run_node("Tokenizer", [texts], attributes, domain="com.microsoft")[0].tolist()
+
+    assert tokens(pattern) == tokens(f"(?:{pattern})")

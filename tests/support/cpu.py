@@ -64,6 +64,8 @@ def guard_memory(patch):
 
 
 def guarded(array):
+    if array.dtype.hasobject:  # No step reads strings.
+        return array
     copy = guarded_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

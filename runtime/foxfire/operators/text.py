@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,33 @@ def _grams(tokens: list[Any], length: int, stride: int) -> Iterable[Any]:
     return tokens if length == 1 else zip(*[tokens[place * stride :] for place in range(length)], strict=False)
 
 
+@dataclass(frozen=True)
+class GramCounter:
+    """`known` has, for each length, the column of each n-gram. A count is multiplied by its column's factor."""
+
+    known: dict[int, dict[Any, int]]
+    max_skip_count: int
+    is_binary: bool
+    factors: Array
+
+    def __call__(self, x: Array) -> Array:
+        check_rank("X", x, 1, 2)
+        rows, width = x.tolist() if x.ndim == 2 else [x.tolist()], len(self.factors)
+        y, one = full([len(rows) * width], 0, self.factors.dtype), np.float32(1)
+        cells: list[int] = []
+        for length, column_of in self.known.items():
+            strides = min(self.max_skip_count + 1, (x.shape[-1] - 1) // (length - 1)) if length > 1 else 1
+            for stride, (row, tokens) in itertools.product(range(1, strides + 1), enumerate(rows)):
+                found = map(column_of.get, _grams(tokens, length, stride))
+                cells += [row * width + column for column in found if column is not None]
+                if len(cells) > _CELLS_AT_ONCE:
+                    np.add.at(y, cells, one)
+                    cells = []
+        np.add.at(y, np.array(cells, np.intp), one)
+        y = y.reshape(*x.shape[:-1], width)
+        return (y > 0 if self.is_binary else y) * self.factors
+
+
 def tf_idf_vectorizer(
     *,
     max_gram_length: int,
@@ -123,7 +151,7 @@ def tf_idf_vectorizer(
     pool_int64s: Sequence[int] = (),
     pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
-) -> Callable[[Array], Array]:
+) -> GramCounter:
     check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
     pool, columns = np.array(pool_strings or pool_int64s, object), np.array(ngram_indexes, np.int64)
     sections = dict(enumerate(np.split(pool, ngram_counts[1:]), 1))
@@ -141,30 +169,7 @@ def tf_idf_vectorizer(
     if len(weights) and mode != "TF":
         check_parallel(weights=weights, ngram_indexes=ngram_indexes)
         factors[columns] = weights
-
-    is_weighted, one = bool((factors != 1).any()), np.float32(1)
-
-    def vectorize(x: Array) -> Array:
-        check_rank("X", x, 1, 2)
-        rows = x.tolist() if x.ndim == 2 else [x.tolist()]
-        check_tensor_size((len(rows), len(factors)), factors.itemsize)
-        y = np.zeros(len(rows) * len(factors), factors.dtype)
-        cells: list[int] = []
-        for length, column_of in known.items():
-            strides = min(max_skip_count + 1, (x.shape[-1] - 1) // (length - 1)) if length > 1 else 1
-            for stride, (row, tokens) in itertools.product(range(1, strides + 1), enumerate(rows)):
-                start, found = row * len(factors), map(column_of.get, _grams(tokens, length, stride))
-                cells += [start + column for column in found if column is not None]
-                if len(cells) > _CELLS_AT_ONCE:
-                    np.add.at(y, cells, one)
-                    cells = []
-        np.add.at(y, np.array(cells, np.intp), one)
-        y = y.reshape(*x.shape[:-1], len(factors))
-        if mode == "IDF":
-            np.minimum(y, one, out=y)
-        return np.multiply(y, factors, out=y) if is_weighted else y
-
-    return vectorize
+    return GramCounter(known, max_skip_count, mode == "IDF", factors)
 
 
 def _tf_idf_shape(site: ShapeSite) -> None:

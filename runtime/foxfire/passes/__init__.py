@@ -54,6 +54,7 @@ def _simplify(rewriter: Rewriter) -> None:
         reshaping.keep_dimensions,
         batch_norm.fold_batch_norm,
         string_labels.number_labels,
+        string_labels.gather_labels,
         string_labels.name_labels,
     ]
     rewriter.sweep(rules)

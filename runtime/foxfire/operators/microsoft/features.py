@@ -72,7 +72,14 @@ def tokenizer(
     return tokenize
 
 
-operator("Tokenizer", MICROSOFT, kernels={1: tokenizer}, traits=Trait.CLERICAL, factory=True)
+operator(
+    "Tokenizer",
+    MICROSOFT,
+    kernels={1: tokenizer},
+    traits=Trait.CLERICAL,
+    factory=True,
+    shape=lambda site: site.output(None, dtype=ir.DataType.STRING),
+)
 
 
 def _rotated(words: Array, bits: int) -> Array:

@@ -2,7 +2,7 @@
 
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function, all_graphs
-from foxfire.passes.decompose import attention, einsum, fused, quantized, rotary  # noqa: F401
+from foxfire.passes.decompose import attention, einsum, fused, grams, quantized, rotary  # noqa: F401
 from foxfire.passes.decompose.parts import RULES, TRUSTING, WIDENINGS
 from foxfire.passes.driver import Rewriter, remove_dead_code
 from foxfire.passes.picks import hoist_picks

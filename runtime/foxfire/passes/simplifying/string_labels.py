@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.graph.function import constant
+from foxfire.graph.function import constant, small_constant
 from foxfire.graph.tensors import constant_tensor
 from foxfire.passes.driver import Replacement, Rewriter, has_one_reader, producer, rule, with_inputs
 
@@ -20,6 +20,23 @@ def number_labels(node: ir.Node, rewriter: Rewriter) -> Replacement:
     numbered = ir.Node(node.domain, node.op_type, node.inputs, [*kept, numbers], num_outputs=2, version=node.version)
     labels = constant(constant_tensor(np.array(strings, object)))
     return [ir.node("Gather", [labels, numbered.outputs[0]]).outputs[0], numbered.outputs[1]]
+
+
+@rule("Reshape")
+def gather_labels(node: ir.Node, rewriter: Rewriter) -> Replacement:
+    """Reshape(ArrayFeatureExtractor(strings, ArgMax(x)), [-1]) -> Gather(strings, Reshape(ArgMax(x), [-1]))."""
+    if len(node.inputs) != 2 or (picked := node.inputs[0]) is None or not has_one_reader(picked):
+        return None
+    extractor = picked.producer()
+    if extractor is None or (extractor.domain, extractor.op_type) != ("ai.onnx.ml", "ArrayFeatureExtractor"):
+        return None
+    (table, places), shape = extractor.inputs, small_constant(node.inputs[1])
+    strings = None if table is None else table.const_value
+    is_list = strings is not None and strings.dtype == ir.DataType.STRING and len(strings.shape) == 1
+    if not (is_list and producer(places, "ArgMax") and shape is not None and shape.tolist() == [-1]):
+        return None
+    flat = with_inputs(node, [places, node.inputs[1]]).outputs[0]
+    return ir.node("Gather", [table, flat]) if rewriter.may_merge(extractor, node) else None
 
 
 @rule("Identity")

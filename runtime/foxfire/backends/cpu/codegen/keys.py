@@ -1,10 +1,22 @@
 """Looks numbers up in a sorted table."""
 
+from collections.abc import Callable
+
 from foxfire.backends.cpu.codegen.operations import TYPES
 from foxfire.backends.cpu.machine.builder import Builder, Val
 from foxfire.compiler.ir.faults import Fault
 
 ELEMENTS_IN_CHUNK = 1024
+
+
+def last_at_most(k: Builder, key_at: Callable[[Val], Val], first: Val, count: Val, wanted: Val) -> Val:
+    """Among `count` sorted keys, the place of the last that is not above `wanted`; or else `first`."""
+    low, span = k.variable(first), k.variable(count)
+    with k.repeat(lambda: span.get() > 1):
+        middle = low.get() + span.get() // 2
+        low.set(k.select(key_at(middle) <= wanted, middle, low.get()))
+        span.set(span.get() - span.get() // 2)
+    return low.get()
 
 
 def translate(
@@ -18,13 +30,10 @@ def translate(
         return key.from_memory(k.load(start + place * key.size, key.stored))
 
     with k.loop(first, k.min(size, first + ELEMENTS_IN_CHUNK)) as index:
-        wanted, low, span = key_at(x, index), k.variable(0), k.variable(count)
-        with k.repeat(lambda: span.get() > 1):
-            middle = low.get() + span.get() // 2
-            low.set(k.select(key_at(keys, middle) <= wanted, middle, low.get()))
-            span.set(span.get() - span.get() // 2)
-        is_found = key_at(keys, low.get()).eq(wanted)
+        wanted = key_at(x, index)
+        nearest = last_at_most(k, lambda place: key_at(keys, place), k.constant(0), count, wanted)
+        is_found = key_at(keys, nearest).eq(wanted)
         if must_find:
             k.fail_if(~is_found, Fault.CATEGORY, wanted)
-        place = k.select(is_found, low.get(), count + wanted.eq(wanted).to("i64"))
+        place = k.select(is_found, nearest, count + wanted.eq(wanted).to("i64"))
         k.store(out + index * value.size, k.load(values + place * value.size, value.stored))

@@ -1,4 +1,4 @@
-"""The operators of ai.onnx.ml that scale and arrange features."""
+"""The operators with which tabular models scale, arrange and compare features."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from foxfire.compiler.lower.site import Fusible, LoweringSite, Recipe, Standalon
 from foxfire.compiler.lower.table import lowers
 from foxfire.graph.function import small_constant
 from foxfire.graph.symbolic import is_nonnegative, minimum
-from foxfire.operators.record import ML
+from foxfire.operators.record import MICROSOFT, ML
 
 _FEATURES = ("float32", "float64", "int32", "int64")
 
@@ -116,5 +116,24 @@ def feature_vectorizer(site: LoweringSite) -> Standalone:
             if given != width:
                 site.emitter.store(constant(0, "float32"), part.slice(1, given, width - given))
         return [out]
+
+    return Standalone(emit)
+
+
+@lowers("CDist", "floats", MICROSOFT)
+def distances(site: LoweringSite) -> Standalone:
+    metric = site.attribute("metric", "sqeuclidean")
+    site.require_types(("float32", "float64"), 0, 1)
+    require(metric in ("euclidean", "sqeuclidean"), "a known metric")
+
+    def emit() -> list[View]:
+        emitter, (rows, others), features = site.emitter, site.out_shape, site.shape()[1]
+        turned = emitter.copy(site.view(1).permute([1, 0]), [0, 1])  # So that a vector holds several of its rows.
+        difference = load(site.view().pad_rank(after=1)).cast("float64") - load(turned).cast("float64")
+        squares = load(
+            emitter.reduce("row_sum", difference * difference, (rows, features, others), [1]).permute([0, 2])
+        )
+        result = apply("sqrt", squares) if metric == "euclidean" else squares
+        return [emitter.compute(result.cast(site.out_dtype), site.out_shape)]
 
     return Standalone(emit)
