@@ -76,7 +76,6 @@ _DIALECTS = ("", "GroupQuery", "MultiHead", "Q")
 _AS_ATTENTION = "native: in its [usual forms](cpu-backend.md#attention)"
 SPECIAL = {
     **dict.fromkeys([("", "Constant"), ("", "Shape"), ("", "Size")], "native: needs no step"),
-    **dict.fromkeys([("", "If"), ("", "Loop"), ("", "Scan")], "emulated, with compiled bodies"),
     **dict.fromkeys([("", "Attention"), *(("com.microsoft", f"{kind}Attention") for kind in _DIALECTS)], _AS_ATTENTION),
     ("ai.foxfire", "Engine"): "needs an [`onnxruntime` device](engines.md)",
 }

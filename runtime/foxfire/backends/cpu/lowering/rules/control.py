@@ -18,7 +18,7 @@ from foxfire.compiler.lower.site import InlinedBody, Standalone, require
 from foxfire.graph.function import all_graphs
 from foxfire.graph.symbolic import product
 
-_CONDITIONS = "small native bodies, with shapes that follow from the inputs'"
+_CONDITIONS = "[small bodies](cpu-backend.md#emulation) that are native; others are compiled, and driven from Python"
 # A body's memory is claimed whether or not it runs, and beside larger tensors Python's share of the time is slight.
 _MAX_ELEMENTS = 1 << 20
 
