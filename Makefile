@@ -28,7 +28,7 @@ test-slow: .venv-full/installed ## Conformance, fuzzing, faults and installation
 test-models: models ## The tests on large models
 	$(FULL)/python $(PYTEST) -m models
 
-test-clients: .venv-clients/installed ## tritonclient, KServe's client, grpcurl and perf_analyzer against the server
+test-clients: .venv-clients/installed ## tritonclient, KServe's client, grpcurl, perf_analyzer and Chromium against the server
 	$(CLIENTS)/python -m pytest -q $(PYTEST_FLAGS) tests/serving/clients
 
 test-partitions: .venv/installed-test ## All 225 random graphs, cut over cpu devices too

@@ -31,6 +31,7 @@ from foxfire_server.repository import text
 from foxfire_server.repository.manager import Repository
 from foxfire_server.repository.startup import Startup
 from foxfire_server.settings import ServerSettings
+from foxfire_server.status.routes import StatusRoutes, with_description
 
 _FLUSH_SECONDS = 1.0  # The least time left for sending the last answers.
 _OFF = "off"  # The address of a port that is not open.
@@ -73,11 +74,14 @@ class Server:
                 service.add_to(self._grpc)
             self.grpc_address = self._grpc.start() if settings.allow_grpc else _OFF
             self.http_address = _address_of(http_socket)
+            status = StatusRoutes(door, self.repository, lambda: self.obstacle).routes
             # The main port comes last, so that it is the one whose connections the metrics count.
-            self._http = [HttpPort(door, [], metrics_socket, tls)] if metrics_socket else []
+            self._http = [HttpPort(door, with_description([status]), metrics_socket, tls)] if metrics_socket else []
             if http_socket:
                 protocols = [rest_routes.routes(open_inference), openai.routes(door, self.repository)]
-                self._http.append(HttpPort(door, protocols, http_socket, tls))
+                if settings.allow_metrics and not settings.metrics_address:
+                    protocols.append(status)
+                self._http.append(HttpPort(door, with_description(protocols), http_socket, tls))
             self._resources = stack.pop_all()
         log("listening", grpc=self.grpc_address, http=self.http_address, tls=tls is not None)
         if metrics_socket:

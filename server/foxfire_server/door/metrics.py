@@ -23,6 +23,7 @@ from foxfire_server.door.statistics import Statistics
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _MODEL = ("model", "version")
+_STATES = ("READY", "LOADING", "UNLOADING", "UNAVAILABLE")
 # Name, field of Statistics, units in one of the metric's, and help.
 _HISTOGRAMS = (
     ("foxfire_request_seconds", "success", 1e9, "Time to answer an inference request that succeeded."),
@@ -45,6 +46,8 @@ class CountedModels(Protocol):
     other_runs: Statistics  # Of the graphs that clients load for themselves.
 
     def serving(self) -> Sequence[CountedModel]: ...
+
+    def states(self) -> list[dict[str, str]]: ...
 
 
 class Metrics(Collector):
@@ -85,6 +88,9 @@ class _ModelMetrics(Collector):
         yield from _histograms(everything)
         # A dashboard that lists the models should not show a nameless one where nobody loads graphs.
         yield from _tritons_counters(everything if others.success.count or others.failure.count else served)
+        current = {entry["name"]: entry["state"] for entry in self._models.states()}
+        states = {(name, state): int(state == now) for name, now in current.items() for state in _STATES}
+        yield _gauge("foxfire_model_state", "1 for the state that a model is in.", ("model", "state"), states)
         depths = {(model.name, model.version): model.queue_depth for model in models}
         yield _gauge("foxfire_queue_depth", "Runs that wait for a model.", _MODEL, depths)
         yield _gauge("nv_inference_pending_request_count", "As foxfire_queue_depth.", _MODEL, depths)

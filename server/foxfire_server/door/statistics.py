@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.running.run import Run
+from foxfire_server.door.recent import RecentRequests
 
 _LATENCY_BOUNDS_NS = [int(step * 10**power) for power in range(5, 11) for step in (1, 2.5, 5)]  # 0.1 ms to 50 s.
 _BATCH_BOUNDS = [2**power for power in range(11)]
@@ -98,6 +99,7 @@ class Statistics:
         # perf_analyzer aborts unless a request's stages all have one count, so these count requests and not runs.
         self.waiting, self.computing = Total(), Total()
         self.batches = BucketedTotal(_BATCH_BOUNDS)
+        self.recent = RecentRequests()
         self.rows = 0
         self.last_compute_ns = 0
         self._last_request = 0.0
@@ -121,6 +123,7 @@ class Statistics:
             self.waiting.add(run.queue_ns)
             self.computing.add(run.compute_ns)
             self.encoding.add(ended_ns - run.ended_ns)
+            self.recent.add(run, started_ns, ended_ns)
             self._last_request = time.time()
 
     def add_failure(self, reason: FailureReason, total_ns: int) -> None:

@@ -98,6 +98,7 @@ class Visit:
     def follow(self, run: CountedWork, rows: int | None = None) -> None:
         """The run that answers the request: its times are counted, and it is cancelled if the client leaves."""
         self._run, self._rows = run, run.rows if rows is None else rows
+        run.request_id = self._request_id()[:_MAX_LOGGED_NAME]
         self.check_present()
 
     def sequel(self) -> "Visit":

@@ -135,8 +135,11 @@ class Repository:
         return sorted(name for name, entry in entries if entry.failed_at_start and not entry.versions)
 
     def index(self) -> list[dict[str, str]]:
-        """A ready model has a reason too if its last reload failed."""
         self._scan()
+        return self.states()
+
+    def states(self) -> list[dict[str, str]]:
+        """As of the last look at the disk. A ready model has a reason too if its last reload failed."""
         return [
             {"name": name, "version": version, "state": "READY" if version else entry.state, "reason": entry.reason}
             for name, entry in sorted(self._entries.copy().items())

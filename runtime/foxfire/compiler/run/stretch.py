@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from collections.abc import Container
 
 import numpy as np
@@ -38,7 +39,10 @@ class _Binding:
         exports: list[Export],
         *symbols: int,
     ) -> None:
+        start_ns = time.monotonic_ns()
         self.symbols, self.plan = symbols, planner.plan(symbols)
+        # When it was planned, until the run that needed it has taken note.
+        self.planning: tuple[int, int] | None = start_ns, time.monotonic_ns()
         sizes, *shapes = self.plan.shapes
         imported = zip(imports, shapes[: len(imports)], strict=True)
         exported = zip(exports, shapes[len(imports) :], strict=True)
@@ -89,6 +93,10 @@ class Stretch:
     def run(self, state: RunState) -> None:
         machine, blocks, context = self._machine, state.blocks, state.context
         binding = self._binding(*map(state.sizes.__getitem__, self._symbols))
+        if planning := binding.planning:
+            binding.planning = None
+            if context.trace is not None:
+                context.trace.add("plan", TraceLevel.RUNTIME, *planning, {"steps": str(len(self._steps))})
         state.held += binding.allocated_bytes
         arena = self._arenas.borrow(binding.plan.arena_bytes, context, state.held)
         for imported, dtype, shape in binding.imports:

@@ -40,6 +40,7 @@ class Run:
     outputs: dict[str, Value] | None = None
     error: FoxfireError | None = None
     done = False
+    request_id = ""  # What its caller named it, for its trace.
     rows = batch_size = merged = 1
     is_step = False  # Of a larger run, which has its trace and takes its outputs on their device.
     leads_batch = False  # True of one run in each execution.
@@ -180,6 +181,8 @@ class Run:
 
     def _add_spans(self, trace: Trace) -> None:
         args = {"model": self.network.name, "run": str(self.id), "status": Status.SUCCESS.name}
+        if self.request_id:
+            args["request_id"] = self.request_id
         if self.error is not None:
             args |= {"status": self.error.status.name, "error": self.error.message}
         if self.queued_ns:

@@ -24,21 +24,19 @@ from foxfire_server.door.http.responder import Responder
 from foxfire_server.door.http.routes import (
     JSON_HEADERS,
     Answer,
-    Ask,
     ErrorForm,
     Route,
     RouteSet,
     plain_error,
 )
 from foxfire_server.door.http.sending import Sender
-from foxfire_server.door.metrics import CONTENT_TYPE
 from foxfire_server.door.threads import StandingThreads
 
 _SCRAPE_THREADS = 2
 
 
 class HttpPort:
-    """It serves the protocols' routes, and `/metrics` unless that has an address of its own, from when it is made."""
+    """It serves the protocols' routes from when it is made."""
 
     def __init__(
         self, door: Door, protocols: Sequence[RouteSet], listener: socket.socket, tls: ssl.SSLContext | None
@@ -48,9 +46,7 @@ class HttpPort:
         self._connections = Connections(door, listener, tls)
         self._scrapes = StandingThreads("foxfire-scrapes", _SCRAPE_THREADS)
         application = web.Application(middlewares=[self._refuse_unknown_routes])
-        metrics = RouteSet("/metrics", [Route("GET", "/metrics", Right.INFER, self._scrape, takes_place=False)])
-        has_metrics = door.settings.allow_metrics and not (protocols and door.settings.metrics_address)
-        self._protocols = (*protocols, metrics) if has_metrics else protocols
+        self._protocols = protocols
         for protocol in self._protocols:
             for route in protocol.routes:
                 path = route.path.replace("}", ":[^/]+}")  # The default pattern leaves out names with braces.
@@ -78,9 +74,6 @@ class HttpPort:
         await self._runner.setup()
         assert self._runner.server is not None
         self._connections.start(self._runner.server)
-
-    def _scrape(self, _: Ask) -> Answer:
-        return Answer([self._door.metrics.render()], headers={"Content-Type": CONTENT_TYPE})
 
     @web.middleware
     async def _refuse_unknown_routes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
