@@ -11,7 +11,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench bench-wide bench-costs bench-text image clean
+.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench bench-wide bench-fast bench-costs bench-text image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -64,6 +64,11 @@ bench: models ## Speed beside ONNX Runtime and OpenVINO
 
 bench-wide: models ## Speed of the wide set of networks beside ONNX Runtime
 	$(FULL)/python -m benchmarks.speed -g wide -g wide-held-out -t 1 --no-openvino --output build/benchmarks/wide
+
+bench-fast: models ## Speed of precision=fast beside ONNX Runtime and OpenVINO
+	$(FULL)/pip install -q --no-deps openvino
+	$(FULL)/python -m benchmarks.models dinov2-small
+	$(FULL)/python -m benchmarks.speed --fast
 
 bench-costs: models ## Decoding, loading, memory, overheads, lookups and the interpreter
 	$(FULL)/python -m benchmarks.decoding

@@ -13,10 +13,10 @@ Feed = dict[str, Array]
 Runner = Callable[[Feed], list[Any]]
 
 
-def foxfire(model: Path, threads: int, backend: str = "cpu") -> Runner:
+def foxfire(model: Path, threads: int, backend: str = "cpu", precision: str = "exact") -> Runner:
     from foxfire import Session
 
-    return partial(Session(model, backend=backend, threads=threads).run, None)
+    return partial(Session(model, backend=backend, threads=threads, precision=precision).run, None)
 
 
 def onnxruntime(model: Path | bytes, threads: int) -> Runner:
@@ -28,11 +28,11 @@ def onnxruntime(model: Path | bytes, threads: int) -> Runner:
     return partial(InferenceSession(model, options, providers=["CPUExecutionProvider"]).run, None)
 
 
-def openvino(model: Path, threads: int) -> Runner:
+def openvino(model: Path, threads: int, in_float32: bool = True) -> Runner:
     from openvino import Core
 
     # Left alone, it computes in bfloat16 on processors that have it.
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads} | ({"INFERENCE_PRECISION_HINT": "f32"} if in_float32 else {})
     request = Core().compile_model(model, "CPU", settings).create_infer_request()
     return lambda feed: list(request.infer(feed, share_inputs=True).to_tuple())
 

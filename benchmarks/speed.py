@@ -15,6 +15,7 @@ from benchmarks.chart import speed_chart
 from benchmarks.common import CONTROL, against, hardware, interleave, markdown_table
 from benchmarks.models import GROUPS, MODELS, Model
 from benchmarks.models.exact import exact_answer
+from benchmarks.precision import fast_report
 
 _FASTER_PEER_TARGET = 1.1  # For the core group's mean.
 
@@ -117,6 +118,7 @@ def mean_table(results: Sequence[Result], targets: bool) -> str:
 @click.option("--threads", "-t", "thread_counts", multiple=True, type=click.IntRange(1), default=[1, 2])
 @click.option("--rounds", "-r", type=click.IntRange(1), help="By default 7, and more for quick cases.")
 @click.option("--backend", default="cpu")
+@click.option("--fast", is_flag=True, help="Measure precision=fast instead, on its own five cases at one thread.")
 @click.option("--openvino/--no-openvino", default=runners.has_openvino)
 @click.option("--output", type=Path, default="build/benchmarks/speed", help="Writes this .json, .md and .svg.")
 def main(
@@ -126,11 +128,19 @@ def main(
     thread_counts: Sequence[int],
     rounds: int | None,
     backend: str,
+    fast: bool,
     openvino: bool,
     output: Path,
 ) -> None:
     if openvino and not runners.has_openvino():
         raise click.UsageError("install OpenVINO without its telemetry package: pip install --no-deps openvino")
+    versions = [f"{name} {version(name)}" for name in ["foxfire", "onnxruntime", *["openvino"] * openvino]]
+    setting = f"{hardware()}; {', '.join(versions)}; backend {backend}"
+    if fast:
+        try:
+            return click.echo(f"{setting}\n\n{fast_report(openvino, rounds)}")
+        except (runners.WrongAnswer, FileNotFoundError) as fault:
+            raise click.ClickException(str(fault)) from None
     models = [MODELS[name] for name in names] or [model for model in MODELS.values() if model.group in groups]
     work = [(model, [case for case in model.cases if not cases or case in cases]) for model in models]
     work = [(model, chosen) for model, chosen in work if chosen]
@@ -146,8 +156,6 @@ def main(
     except (runners.WrongAnswer, FileNotFoundError) as fault:
         raise click.ClickException(str(fault)) from None
 
-    versions = [f"{name} {version(name)}" for name in ["foxfire", "onnxruntime", *["openvino"] * openvino]]
-    setting = f"{hardware()}; {', '.join(versions)}; backend {backend}"
     targets = backend == "cpu"
     report = f"{setting}\n\n{case_table(results, targets)}\n\n{mean_table(results, targets)}"
     click.echo(report)

@@ -6,9 +6,10 @@ inequality no block's sum of products leaves an int32. A scale depends on its ow
 """
 
 import math
+from collections.abc import Iterator
 
 from foxfire.backends.cpu.codegen.rows import MatrixRows
-from foxfire.backends.cpu.codegen.strips import strips
+from foxfire.backends.cpu.codegen.strips import Strip, in_widths, strips
 from foxfire.backends.cpu.codegen.sweep import Tiling
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.machine.builder import Builder, Val
@@ -20,17 +21,28 @@ NORM_LIMIT = 46300
 LEAST_PEAK = 2.0**-110
 # Between this and its inverse, the squares that matter neither overflow nor vanish.
 _SQUARABLE = 2.0**50
+# Elements taken at a time: several vectors, so that no sum waits for itself. Blocks are multiples of it.
+RUN = 32
 # Adding it leaves the nearest integer in a float32's low bits.
 _ROUNDER = 1.5 * 2**23
 
 
+def _along(k: Builder, count: Val, even: bool) -> Iterator[Strip]:
+    """Use in a `for`. An `even` count is a multiple of RUN."""
+    whole = count if even else count - count % RUN
+    yield from in_widths(k, 0, whole, [RUN])
+    if not even:
+        for strip in strips(k, count - whole, even):
+            yield strip._replace(column=whole + strip.column)
+
+
 def _scale_of(k: Builder, block: Val, count: Val, even: bool) -> Val:
     """NaN if the block is not finite, which makes every sum that reads it NaN."""
-    peaks, squares = k.variable(k.constant(0, "i32", k.lanes)), k.variable(k.constant(0, "float", k.lanes))
-    for strip in strips(k, count, even):
+    peaks, squares = k.variable(k.constant(0, "i32", RUN)), k.variable(k.constant(0, "float", RUN))
+    for strip in _along(k, count, even):
         values = strip.load(block, "float")
-        if strip.lanes < k.lanes:
-            values = k.select(k.constant(list(range(k.lanes))) < strip.lanes, _repeated(values, k.lanes), 0.0)
+        if strip.lanes < RUN:
+            values = k.select(k.constant(list(range(RUN))) < strip.lanes, _repeated(values, RUN), 0.0)
         # As integers, magnitudes keep their order, and NaN is above infinity.
         peaks.set(k.max(peaks.get(), values.bits_as("i32") & 0x7FFFFFFF))
         squares.set(k.fma(values, values, squares.get()))
@@ -65,6 +77,6 @@ def round_rows(
                     k.store(scale, _scale_of(k, values, count, even))
                 else:
                     inverse = 1.0 / k.load(scale, "float")
-                    for strip in strips(k, count, even):
+                    for strip in _along(k, count, even):
                         rounded = k.fma(strip.load(values, "float"), inverse, _ROUNDER)
                         strip.store(codes, rounded.bits_as("i32").to("i16"))

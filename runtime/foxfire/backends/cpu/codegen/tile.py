@@ -68,11 +68,21 @@ def _add_quads(k: Builder, left: Val, right: Val, total: Val) -> Val:
 MULTIPLY_ADDS = {1: Builder.fma, 2: _add_pairs, 4: _add_quads}
 
 
-def _in_order(k: Builder, total: Val) -> Val:
-    """The same integer sum, hidden from LLVM, which would otherwise regroup a tile's sums and run out of registers."""
-    if not k.target.is_x86 or k.target.has_vnni:
-        return total
-    return k.assign(total.element, total.lanes, f'call {total.type} asm sideeffect "", "=v,0"({total})')
+def _in_order(k: Builder, value: Val) -> Val:
+    """The same value, from an empty instruction that LLVM will neither move nor see through."""
+    return k.assign(value.element, value.lanes, f'call {value.type} asm sideeffect "", "=v,0"({value})')
+
+
+def _add_row(k: Builder, packing: int, word: Val, weights: list[Val], totals: list[Variable]) -> None:
+    multiply_add = MULTIPLY_ADDS[packing]
+    if packing == 1 or k.target.has_vnni or not k.target.is_x86:
+        for weight, total in zip(weights, totals, strict=True):
+            total.set(multiply_add(k, word, weight, total.get()))
+        return
+    # Here adding is an instruction of its own. Left alone, LLVM regroups such sums and runs out of registers.
+    parts = [_in_order(k, multiply_add(k, word, weight, k.constant(0, "i32", k.lanes))) for weight in weights]
+    for part, total in zip(parts, totals, strict=True):
+        total.set(_in_order(k, total.get() + part))
 
 
 def _fetch_ahead(k: Builder, ahead: Variable, pace: Val) -> None:
@@ -117,10 +127,7 @@ def _tile(
     def accumulate(rows: list[Val], panel: Val, position: Val) -> None:
         weights = [k.load(panel + position * panel_bytes + v * vector_bytes, element, k.lanes) for v in range(vectors)]
         for row, totals in zip(rows, sums, strict=True):
-            word = k.load(row + position * WORD, element).splat(k.lanes)
-            for weight, total in zip(weights, totals, strict=True):
-                added = MULTIPLY_ADDS[packing](k, word, weight, total.get())
-                total.set(added if packing == 1 else _in_order(k, added))
+            _add_row(k, packing, k.load(row + position * WORD, element).splat(k.lanes), weights, totals)
 
     whole = given.depth - given.depth % _UNROLL
     with k.loop(0, given.taps) as tap:

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from foxfire.backends.cpu.codegen.panels import PackedPanels
-from foxfire.backends.cpu.codegen.rounding import CODE_LIMIT, LEAST_PEAK, NORM_LIMIT, round_rows
+from foxfire.backends.cpu.codegen.rounding import CODE_LIMIT, LEAST_PEAK, NORM_LIMIT, RUN, round_rows
 from foxfire.backends.cpu.codegen.sweep import Tiling
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.lowering.emitter import CpuEmitter, chunk_count
@@ -23,8 +23,6 @@ from foxfire.graph.symbolic import product
 
 # The most elements that share a scale. More would round more coarsely, and fewer would be scaled more often.
 _MOST_BLOCK = 256
-# Of every target's vectors.
-_BLOCK_MULTIPLE = 16
 # With less depth in a tap, or fewer columns, rounding and scaling cost what the integers save.
 _LEAST_DEPTH = _LEAST_COLUMNS = 32
 # They stay in the first cache from finding their scales to being rounded.
@@ -46,7 +44,7 @@ def _sizes(constant: View) -> tuple[int, ...]:
 def _block(depth: int) -> int:
     """The elements in each block but the last."""
     count = math.ceil(depth / _MOST_BLOCK)
-    return math.ceil(depth / count / _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE
+    return math.ceil(depth / count / RUN) * RUN
 
 
 def rounded_rows(emitter: CpuEmitter, x: View, depth: int) -> View:
@@ -66,7 +64,7 @@ def rounded_rows(emitter: CpuEmitter, x: View, depth: int) -> View:
                 rows=rows,
                 tiling=tiling,
                 block=block,
-                even=depth % emitter.target.lanes == 0,
+                even=depth % RUN == 0,
                 out=out.address,
                 out_stride=out.shape[-1] * WORD,
             )
