@@ -48,6 +48,15 @@ def test_products_are_close(target, rng, case):
     rounded(model, target).check(feed, ERROR)
 
 
+def test_images_of_any_size(target, rng):
+    model, feed = product(rng, *PRODUCTS["padded"])
+    for axis in (0, 2, 3):
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"d{axis}"
+    compiled, channels = rounded(model, target), feed["in0"].shape[1]
+    for batch, height, width in ((1, 3, 3), (3, 30, 17), (0, 9, 9)):
+        compiled.check({"in0": normal(rng, batch, channels, height, width)}, ERROR)
+
+
 def test_float16_weights_are_rounded_too(target, rng):
     weights = normal(rng, 70, 33, dtype=np.float16)
     model = parse_model("g (float[3,70] x) => (y) { f = Cast<to=1>(w) y = MatMul(x, f) }", w=weights)

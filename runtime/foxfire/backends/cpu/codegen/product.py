@@ -107,7 +107,11 @@ def product(
         pace = (k.min(count, k.target.panel_width) * row_count * fetched + steps - 1) // steps
         wanted = following + column * row_count * fetched, pace
         factor.multiply(k, scratch, (table, row_count, rows.taps), batch, (column, count), (sums, stride), wanted)
-        finish.emit_rows(k, matrix * tiling.rows + first_row, row_count, column, count, sums, stride)
+        if factor.scaled_block is None or len(finish.dims) > 1:
+            finish.emit_rows(k, matrix * tiling.rows + first_row, row_count, column, count, sums, stride)
+        else:  # Rounded products are wide, and a band of long rows would crowd a few sets of the first cache.
+            with k.loop(0, row_count) as row:
+                finish.emit(k, matrix * tiling.rows + first_row + row, column, count, sums + row * stride)
 
 
 class Block(NamedTuple):
