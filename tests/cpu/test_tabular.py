@@ -192,6 +192,13 @@ def test_distances(target, rng, metric, constants):
         compiled.check(feed | {"in0": spoiled(rng, normal(rng, rows, FEATURES))})
 
 
+@pytest.mark.parametrize(("axis", "keeps"), [(1, 0), (-1, 1)])
+def test_short_products(target, rng, axis, keeps):
+    inputs = [spoiled(rng, normal(rng, 37, 3, 2)), np.int64([axis])]
+    model, feed = node_model("ReduceProd", inputs, {"keepdims": keeps}, constants=[1])
+    Compiled(model, target).check(feed)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("other", OTHER_TARGETS, ids=lambda each: each.cpu)
 def test_the_kernels_compile_for_other_processors(rng, other):

@@ -1,11 +1,12 @@
 """Pipelines that scikit-learn fits and skl2onnx converts."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 from skl2onnx import to_onnx
-from skl2onnx.common.data_types import StringTensorType
+from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn import cluster, decomposition, ensemble, linear_model, naive_bayes, neighbors, preprocessing, svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import ColumnTransformer
@@ -15,6 +16,12 @@ from sklearn.impute import SimpleImputer
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 
+import foxfire
+from foxfire.backends.cpu import CpuBackend
+from foxfire.backends.cpu.machine.target import host_target
+from foxfire.compiler.ir.steps import Emulation, Step
+from foxfire.graph.loader import load
+from foxfire.passes import optimize
 from tests.support.oracle import assert_model_matches, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -57,6 +64,8 @@ PIPELINES = {
     "one class": ([svm.OneClassSVM()], X, None),
     "calibrated": ([CalibratedClassifierCV(svm.LinearSVC(), cv=2)], X, TWO),
     "neighbours": ([neighbors.KNeighborsClassifier(3)], X, THREE),
+    "neighbours by a scan": ([neighbors.KNeighborsRegressor(3)], X, REAL),
+    "polynomial": ([preprocessing.PolynomialFeatures(), linear_model.Ridge()], X, REAL),
     "clusters": ([preprocessing.KBinsDiscretizer(3, encode="ordinal"), cluster.KMeans(3, random_state=0)], X, None),
     "perceptron": ([preprocessing.Binarizer(), MLPClassifier(4, max_iter=5, random_state=0)], X, THREE),
     "words": ([TfidfVectorizer(ngram_range=(1, 2)), linear_model.LogisticRegression()], TEXTS, THREE),
@@ -79,6 +88,23 @@ def converted(name):
     types = [("X", StringTensorType([None, *x.shape[1:]]))] if x.dtype == object else None
     options = {id(steps[0]): OPTIONS[name]} if name in OPTIONS else None
     return to_onnx(pipeline, x[:1], initial_types=types, options=options, target_opset={"": 21, "ai.onnx.ml": 3})
+
+
+@pytest.mark.parametrize("name", ["encoded ridge", "polynomial", "support vector regression", "neighbours by a scan"])
+def test_a_numeric_pipeline_is_native_throughout(name):
+    assert foxfire.check(converted(name)).status == foxfire.Status.SUCCESS
+
+
+def test_the_strings_of_a_pipeline_do_not_cut_its_steps_apart():
+    columns = [("scaled", preprocessing.StandardScaler(), [0]), ("coded", preprocessing.OneHotEncoder(), [1])]
+    table = np.stack([X[:, 0].astype(object), THREE.astype(object)], 1)
+    pipeline = make_pipeline(ColumnTransformer(columns), linear_model.LogisticRegression()).fit(table, THREE)
+    types = [("number", FloatTensorType([None, 1])), ("word", StringTensorType([None, 1]))]
+    model = to_onnx(pipeline, initial_types=types)
+    assert_model_matches(model, {"number": X[:, :1], "word": table[:, 1:]}, "cpu", tolerance=1e-4)
+    items = CpuBackend(host_target(), 1).lower(optimize(load(model))).items
+    kinds = [type(item) for item in items if isinstance(item, Step | Emulation)]
+    assert [kind for kind, _ in itertools.groupby(kinds)] == [Emulation, Step, Emulation]
 
 
 @pytest.mark.parametrize("name", PIPELINES)

@@ -169,7 +169,7 @@ class _Analysis:
         results = self._iterate(site, counters, carried, [], skipped=1)
         length, runs = None, isinstance(trips, int) and trips > 0 and starts
         is_counted = site.has(0) and trips is not None and starts and self._never_breaks(body)
-        if results and is_counted and (runs or not isinstance(trips, int)):
+        if results and is_counted and (runs or not (isinstance(trips, int) or self.wary)):
             assert trips is not None
             site.assume_nonnegative(trips - 1, "the loop has no iterations")
             length, runs = trips, True

@@ -87,6 +87,8 @@ def flattened(forest: Forest, lanes: int) -> FlatTrees | None:
     """For features in float32. The sums are those of the walk, bit for bit."""
     if forest.aggregate not in ("SUM", "AVERAGE") or (levels := _levels(forest)) is None:
         return None
+    if _TRY_CYCLES * sum(map(len, levels)) / lanes >= _WALK_CYCLES * len(levels) * len(forest.roots):
+        return None  # Trees this large take long even to number.
     branches, rights, leaves, depth = _numbered(forest, levels)
     missing_goes_right = forest.children[:, 3] != forest.children[:, 0]
     columns, column_of = np.unique((2 * forest.features + missing_goes_right)[branches.numbers], return_inverse=True)

@@ -1,6 +1,8 @@
 """Reductions, Softmax and the normalisations."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from foxfire.compiler.lower.site import FLOATS, Fusible, LoweringSite, Recipe, r
 from foxfire.compiler.lower.table import lowers
 from foxfire.graph.symbolic import product
 from foxfire.operators.kit.parameters import axes_of
+
+_MAX_FACTORS = 16
 
 
 class Reducer(NamedTuple):
@@ -75,6 +79,25 @@ def reduction(site: LoweringSite) -> Recipe:
     site.require_types((*FLOATS, "int32", "int64") if site.node.op_type in _ANY_NUMBER else FLOATS)
     site.read_instead(1)
     return _reducing(site, (_ANY_NUMBER | _FLOATS_ONLY)[site.node.op_type])
+
+
+@lowers("ReduceProd", f"floats, along one axis of at most {_MAX_FACTORS}")
+def short_product(site: LoweringSite) -> Fusible:
+    """As polynomial features are written."""
+    site.require_types(FLOATS)
+    axes = axes_of(site.node, site.shapes)
+    count = site.shape()[axes[0]] if len(axes) == 1 else 0
+    require(count in range(1, _MAX_FACTORS + 1), "one short axis")
+    assert isinstance(count, int)
+    site.read_instead(1)
+
+    def build() -> Term:
+        x, keeps_axis = site.view(), len(site.out_shape) == len(site.shape())
+        kept = [axis for axis in range(x.rank) if keeps_axis or axis not in axes]
+        factors = (load(x.slice(axes[0], index, 1).permute(kept)).widened() for index in range(count))
+        return functools.reduce(operator.mul, factors)
+
+    return Fusible(build, inlines=())
 
 
 @lowers("ArgMax ArgMin")
