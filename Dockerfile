@@ -2,8 +2,8 @@
 ARG BASE=docker.io/library/python:3.13-slim
 
 FROM ${BASE} AS build
-# Such as --build-arg EXTRAS=hub,otel
-ARG EXTRAS=""
+# Such as --build-arg EXTRAS=text,otel
+ARG EXTRAS=text
 COPY . /source
 RUN python3 -m venv /opt/foxfire \
     && /opt/foxfire/bin/pip install --no-cache-dir --only-binary :all: "/source${EXTRAS:+[$EXTRAS]}" \

@@ -12,7 +12,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.spec import with_precision
 from foxfire.host.manager import HostManager
 from foxfire.observers.attach import attach
-from foxfire.observers.sampling import Sampler
+from foxfire.observers.sampling import TraceSampler
 from foxfire.observers.settings import ObserverSettings
 from foxfire_server.door import listening
 from foxfire_server.door.access import Right, is_loopback
@@ -56,7 +56,7 @@ class Server:
             http_socket, metrics_socket = _listen(settings, stack)
             devices = with_precision(settings.device, settings.precision)
             host = HostManager(devices, threads=settings.threads, max_queue=settings.max_queue)
-            sampler = Sampler(observers.trace_every)
+            sampler = TraceSampler(observers.trace_every)
             stack.enter_context(attach(host, observers, sampler))
             self.trace_settings = TraceSettings(sampler, exports=host.tracer is not None)
             stack.callback(host.close, cancel=True)

@@ -73,7 +73,7 @@ def test_an_address_on_the_hub(foxfire, hub, address, expected):
 def test_only_what_the_model_names_is_fetched_and_then_serves_offline(foxfire, hub, monkeypatch):
     assert answer(foxfire, "hf://owner/tiny") == 1
     assert hub.fetched == {"onnx/model.onnx", "onnx/parts/Constant_7"}
-    hub.revisions = {}
+    hub.repositories["tiny"] = {}
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert answer(foxfire, "hf://owner/tiny") == 1
 

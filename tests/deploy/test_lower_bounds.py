@@ -26,6 +26,8 @@ TESTS = [
     "tests/onnxifi/test_tracing.py::test_the_variables_of_opentelemetry_name_the_service",
     "tests/serving/test_grpc.py::test_health_and_reflection",
     "tests/serving/test_scheduling.py::test_client_text_stays_text_in_logs_and_metrics",
+    "tests/text/test_chat.py::test_a_template",
+    "tests/text/test_vectors.py::test_scores",
 ]
 
 

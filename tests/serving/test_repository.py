@@ -13,7 +13,7 @@ import pytest
 from foxfire import Status
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.manager import HostManager
-from foxfire.observers.sampling import Sampler
+from foxfire.observers.sampling import TraceSampler
 from foxfire_server.door.entrance import Door
 from foxfire_server.open_inference import grpc_codec
 from foxfire_server.open_inference.calls import OpenInferenceCalls
@@ -32,7 +32,7 @@ def serve():
     def load(*paths, device="interpreter", **options):
         host, settings = stack.enter_context(HostManager([device])), ServerSettings(**options)
         repository = Repository(host, [Root(path) for path in paths], settings)
-        core = OpenInferenceCalls(Door(settings), host, repository, TraceSettings(Sampler(1), exports=False))
+        core = OpenInferenceCalls(Door(settings), host, repository, TraceSettings(TraceSampler(1), exports=False))
         core.repository.load_wanted(threading.Event())
         return core
 

@@ -13,14 +13,20 @@ def _commit(revision):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        revisions = self.server.revisions
+        parts = [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
+        name = next((each for each in self.server.repositories if each in parts[1:4:2]), "tiny")
+        revisions = self.server.repositories[name]
         commits = {name: _commit(each) for each in revisions for name in (each, _commit(each))}
         files = {_commit(each): contents for each, contents in revisions.items()}
-        match [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]:
-            case ["api", "models", "owner", "tiny", *rest] if commit := commits.get((["main", *rest])[-1]):
+        match parts:
+            case ["api", "models", "owner", repo, *rest] if repo == name and (
+                commit := commits.get(["main", *rest][-1])
+            ):
                 siblings = [{"rfilename": name} for name in files[commit]]
-                self._answer(200, json.dumps({"id": "owner/tiny", "sha": commit, "siblings": siblings}).encode())
-            case ["owner", "tiny", "resolve", revision, *parts] if "/".join(parts) in files[commits[revision]]:
+                self._answer(200, json.dumps({"id": f"owner/{repo}", "sha": commit, "siblings": siblings}).encode())
+            case ["owner", repo, "resolve", revision, *parts] if (
+                repo == name and "/".join(parts) in files[commits[revision]]
+            ):
                 self.server.fetched.add("/".join(parts))
                 self._answer(200, files[commits[revision]]["/".join(parts)], commits[revision])
             case _:
@@ -42,12 +48,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """Holds owner/tiny, whose `revisions` each map file names to bytes. `fetched` are the names asked for."""
+    """Holds owner/tiny, whose `revisions` each map file names to bytes, and so each of the `others`.
 
-    def __init__(self, revisions):
+    `fetched` are the names asked for.
+    """
+
+    def __init__(self, revisions, **others):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.revisions, self.fetched = revisions, set()
+        self.repositories, self.fetched = {"tiny": revisions, **others}, set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):

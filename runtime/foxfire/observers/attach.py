@@ -11,13 +11,13 @@ from foxfire.host.manager import HostManager
 from foxfire.observers.capture import Capture
 from foxfire.observers.chrome import ChromeFiles
 from foxfire.observers.export import Exporter, Exports
-from foxfire.observers.sampling import Sampler
+from foxfire.observers.sampling import TraceSampler
 from foxfire.observers.settings import ObserverSettings
 from foxfire.tracing import TraceLevel
 
 
 @contextmanager
-def attach(host: HostManager, settings: ObserverSettings, sampler: Sampler | None = None) -> Iterator[None]:
+def attach(host: HostManager, settings: ObserverSettings, sampler: TraceSampler | None = None) -> Iterator[None]:
     """Enter it before any model is loaded. On leaving it, all that is pending has been written.
 
     A `sampler` takes the place of `trace_every`.
@@ -30,7 +30,9 @@ def attach(host: HostManager, settings: ObserverSettings, sampler: Sampler | Non
         if settings.otel_endpoint:
             exporters.append(_open_telemetry(settings.otel_endpoint))
         if exporters:
-            exports = Exports(exporters, sampler or Sampler(settings.trace_every), TraceLevel(settings.export_level))
+            exports = Exports(
+                exporters, sampler or TraceSampler(settings.trace_every), TraceLevel(settings.export_level)
+            )
             stack.enter_context(closing(exports))
             host.tracer = exports.sample
             stack.callback(setattr, host, "tracer", None)

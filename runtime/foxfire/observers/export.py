@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from foxfire.host.running.run import Run, RunTarget
-from foxfire.observers.sampling import Sampler
+from foxfire.observers.sampling import TraceSampler
 from foxfire.tracing import TRACEPARENT, Trace, TraceLevel
 
 MAX_PENDING_TRACES = 256
@@ -42,7 +42,7 @@ class Complaint:
 class Exports:
     """Every exporter gets every traced run, whoever asked for the trace. No run waits for an exporter."""
 
-    def __init__(self, exporters: Sequence[Exporter], sampler: Sampler, level: TraceLevel) -> None:
+    def __init__(self, exporters: Sequence[Exporter], sampler: TraceSampler, level: TraceLevel) -> None:
         self._exporters = exporters
         self._sampler = sampler
         self._level = level

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Sampling:
+class TraceSampling:
     """One run in `every` is traced, or with 0 only those that callers ask for, until none is `remaining`."""
 
     every: int
@@ -14,12 +14,12 @@ class Sampling:
     seen: int = 0
 
 
-class Sampler:
+class TraceSampler:
     """`by_model` holds the models that do not follow the `default`."""
 
     def __init__(self, every: int) -> None:
-        self.default = Sampling(every)
-        self.by_model: dict[str, Sampling] = {}
+        self.default = TraceSampling(every)
+        self.by_model: dict[str, TraceSampling] = {}
         self._lock = threading.Lock()
 
     def takes(self, model: str, is_wanted: bool) -> bool:

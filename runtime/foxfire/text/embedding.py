@@ -7,7 +7,7 @@ import numpy as np
 
 from foxfire.dtypes import Array, ValueSpec
 from foxfire.errors import FoxfireError, Status
-from foxfire.text.encoder import Encoder, Runner
+from foxfire.text.encoder import Encoder, RunCall
 from foxfire.text.files import CONFIG, MODULES, PROMPTS_CONFIG, TRANSFORMER_CONFIG, USUAL_POOLING, TextFiles, bad_file
 from foxfire.text.modules import VectorMap, normalized, read_step
 from foxfire.text.pooling import POOLINGS, Pooling
@@ -49,7 +49,7 @@ class Embedder:
         *,
         prompt_name: str | None = None,
         truncate: bool = False,
-        runner: Runner | None = None,
+        run_call: RunCall | None = None,
     ) -> Embeddings:
         """Token ids are taken as they are, with no prompt and no special tokens added."""
         if not len(texts):
@@ -65,7 +65,7 @@ class Embedder:
             skipped = len(self._frame.opening) + len(self._tokenize(prompt, "the prompt"))
             if any(len(each.ids) <= skipped for each in encoded):
                 raise FoxfireError(Status.INVALID_VALUE, "an input has no tokens after the prompt")
-        vectors = np.stack(self.encoder.run(encoded, self._output, runner, skipped))
+        vectors = np.stack(self.encoder.run(encoded, self._output, run_call, skipped))
         if vectors.ndim != 2:
             message = f"output {self._output!r} gives a text the shape {list(vectors.shape[1:])}, and not one vector"
             raise FoxfireError(Status.MISMATCHING_SHAPE, message)

@@ -14,7 +14,7 @@ from foxfire.text.pooling import POOLED_OUTPUT, Pooling, with_pooling
 from foxfire.text.tokenizer import UNSTATED_LIMIT, Tokenizer, Tokens
 
 # Stands in for `Network.run`.
-Runner: TypeAlias = Callable[..., Mapping[str, Value]]
+RunCall: TypeAlias = Callable[..., Mapping[str, Value]]
 
 _IDS, _MASK, _TYPES, _POSITIONS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
 _SKIPPED = "foxfire.skipped_tokens"
@@ -65,14 +65,14 @@ class Encoder:
         # Where rows are not independent, as with dynamic quantization, a text's answer would depend on its company.
         self._max_rows = max_rows if network.report.batchable and not self._fixed_rows else 1
 
-    def run(self, texts: Sequence[Tokens], output: str, runner: Runner | None, skipped: int = 0) -> list[Array]:
+    def run(self, texts: Sequence[Tokens], output: str, run_call: RunCall | None, skipped: int = 0) -> list[Array]:
         """Each text's row of the output. The pooling leaves out `skipped` tokens at the start of each."""
         found: dict[int, Array] = {}
         for group in self._groups([len(text.ids) for text in texts], output):
             feed = self._feed([texts[index] for index in group])
             if skipped:
                 feed[_SKIPPED] = np.array(skipped, np.float32)
-            rows = np.asarray((runner or self._network.run)(feed, [output], ragged=True)[output])
+            rows = np.asarray((run_call or self._network.run)(feed, [output], ragged=True)[output])
             if rows.shape[:1] != feed[_IDS].shape[:1]:
                 message = f"output {output!r} has shape {list(rows.shape)}, and not one row for each text"
                 raise FoxfireError(Status.MISMATCHING_SHAPE, message)

@@ -36,7 +36,7 @@ def bad_file(name: str, cause: object) -> FoxfireError:
     return FoxfireError(Status.INVALID_MODEL, f"{name}: {' '.join(str(cause).split())}")
 
 
-class Settings(dict[str, Any]):
+class JsonObject(dict[str, Any]):
     """A JSON object from the file `name`."""
 
     def __init__(self, name: str, members: object) -> None:
@@ -59,8 +59,8 @@ class Settings(dict[str, Any]):
         value = self.typed(key, int)
         return value if value is not None and 0 < value < 1 << 31 else None
 
-    def inner(self, key: str) -> "Settings":
-        return Settings(self.name, self.typed(key, dict) or {})
+    def inner(self, key: str) -> "JsonObject":
+        return JsonObject(self.name, self.typed(key, dict) or {})
 
 
 class TextFiles:
@@ -74,11 +74,11 @@ class TextFiles:
         """None without a tokenizer.json. `original` has the files of the model that this one was converted from."""
         above = folders_above(model)
         count = next((i + 1 for i, folder in enumerate(above) if os.path.lexists(folder / TOKENIZER)), 0)
-        if not count:
+        # A folder with a configuration of its own holds a whole model, and what lies above it is another's.
+        if not count or any(not _is_inner(each) and os.path.lexists(each / CONFIG) for each in above[: count - 1]):
             return None
         # A tokenizer may have been copied into an export's folder, or a version's, and the rest left above it.
-        inner = above[count - 1].name
-        own = above[: count + (inner == "onnx" or inner.isdecimal())]
+        own = above[: count + _is_inner(above[count - 1])]
         return cls([*own, *filter(None, [original])], own[-1])
 
     def find(self, name: str) -> Path | None:
@@ -101,9 +101,9 @@ class TextFiles:
         except (ValueError, RecursionError) as error:
             raise bad_file(name, error) from None
 
-    def settings(self, name: str) -> Settings:
+    def settings(self, name: str) -> JsonObject:
         """Empty if there is no such file."""
-        return Settings(name, self.json(name) if self.find(name) else {})
+        return JsonObject(name, self.json(name) if self.find(name) else {})
 
     def modules(self) -> list[tuple[str, PurePosixPath]] | None:
         """The class and the folder of each step of a sentence-transformers model."""
@@ -112,7 +112,7 @@ class TextFiles:
         if not isinstance(listed := self.json(MODULES), list):
             raise bad_file(MODULES, "expected an array of modules")
         modules = []
-        for entry in (Settings(MODULES, each) for each in listed):
+        for entry in (JsonObject(MODULES, each) for each in listed):
             kind, folder = entry.typed("type", str), PurePosixPath(entry.typed("path", str) or "")
             if not kind or folder.is_absolute() or ".." in folder.parts:
                 raise bad_file(MODULES, f"a module needs a 'type', and a 'path' inside the model's folder: {entry}")
@@ -123,6 +123,11 @@ class TextFiles:
         """The names that the steps after the model itself may read."""
         folders = [folder for kind, folder in self.modules() or () if kind != "Transformer"]
         return [str(folder / name) for folder in folders if folder.parts for name in (CONFIG, MODULE_WEIGHTS)]
+
+
+def _is_inner(folder: Path) -> bool:
+    """Whether it holds an export or a version, inside the folder of the model."""
+    return folder.name in ("onnx", "model.onnx") or folder.name.isdecimal()
 
 
 def folders_above(model: Path) -> list[Path]:

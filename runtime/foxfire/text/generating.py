@@ -67,7 +67,7 @@ class Completion:
         yield stops.held + detokenizer.rest()
 
 
-class Generator:
+class TextGenerator:
     """`limit` is the most tokens of a prompt and its completion together."""
 
     task = "completions"

@@ -15,7 +15,7 @@ from foxfire.text.decoding import Sampling
 from foxfire.text.embedding import Embedder
 from foxfire.text.fetching import fetch_text_files
 from foxfire.text.files import TOKENIZER, TextFiles
-from foxfire.text.generating import Completion, Generator
+from foxfire.text.generating import Completion, TextGenerator
 from foxfire.text.reranking import Ranked, Reranker
 from foxfire.text.tasks import TextTask, as_task, check_pooling, encoder_task, generates
 from foxfire.text.templates import Message
@@ -46,7 +46,7 @@ class TextModel:
             host = HostManager(devices, threads=threads, max_queue=MAX_CALLERS)
         self._task: TextTask
         if generates(function):
-            self._task = generator = Generator(host, function, files, self.name)
+            self._task = generator = TextGenerator(host, function, files, self.name)
             release = generator.decoder.release
         else:
             self._task = task = encoder_task(function, files, pooling, normalize)
@@ -106,7 +106,7 @@ class TextModel:
         stop: str | Sequence[str] | None = None,
     ) -> Completion:
         """Start to continue a text or token ids."""
-        generator, sampling = as_task(self._task, Generator, self.name), Sampling(temperature, top_p, seed)
+        generator, sampling = as_task(self._task, TextGenerator, self.name), Sampling(temperature, top_p, seed)
         ids = generator.encode_prompt(prompt)
         return generator.start(ids, is_chat=False, max_tokens=max_tokens, sampling=sampling, stop=stop)
 
@@ -122,7 +122,7 @@ class TextModel:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Completion:
         """Start to answer messages, each with a `role` and a `content`. A string is one message from the user."""
-        generator, sampling = as_task(self._task, Generator, self.name), Sampling(temperature, top_p, seed)
+        generator, sampling = as_task(self._task, TextGenerator, self.name), Sampling(temperature, top_p, seed)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         ids = generator.encode_chat(messages, chat_template_kwargs or {})
         return generator.start(ids, is_chat=True, max_tokens=max_tokens, sampling=sampling, stop=stop)

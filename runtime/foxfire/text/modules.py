@@ -11,7 +11,7 @@ import numpy as np
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
 from foxfire.forking import import_module
-from foxfire.text.files import CONFIG, MODULE_WEIGHTS, MODULES, Settings, TextFiles, bad_file
+from foxfire.text.files import CONFIG, MODULE_WEIGHTS, MODULES, JsonObject, TextFiles, bad_file
 
 VectorMap: TypeAlias = Callable[[Array], Array]
 
@@ -51,7 +51,7 @@ def read_step(files: TextFiles, kind: str, folder: PurePosixPath) -> VectorMap:
     return _dense(config, weights) if kind == "Dense" else _layer_norm(weights)
 
 
-def _dense(config: Settings, weights: "_Weights") -> VectorMap:
+def _dense(config: JsonObject, weights: "_Weights") -> VectorMap:
     matrix = weights["linear.weight"]
     bias = 0 if config.typed("bias", bool) is False else weights["linear.bias"]
     activate = activation(config.typed("activation_function", str) or "Tanh", config.name)

@@ -7,7 +7,7 @@ import numpy as np
 
 from foxfire.dtypes import Array, ValueSpec
 from foxfire.errors import FoxfireError, Status
-from foxfire.text.encoder import Encoder, Runner
+from foxfire.text.encoder import Encoder, RunCall
 from foxfire.text.files import CONFIG, PROMPTS_CONFIG, TextFiles
 from foxfire.text.modules import activation
 from foxfire.text.tokenizer import too_long
@@ -60,7 +60,7 @@ class Reranker:
         *,
         top_n: int | None = None,
         truncate: bool = False,
-        runner: Runner | None = None,
+        run_call: RunCall | None = None,
     ) -> Ranking:
         """The best first. Of equal scores, the earlier document comes first."""
         if top_n is not None and not (isinstance(top_n, int | np.integer) and top_n > 0):
@@ -73,7 +73,7 @@ class Reranker:
                 raise too_long(f"the query with document {index}", self.limit)
             pairs.append(self._frame.around(*_cut_longest_first(query_ids, ids, room)))
         logits: Array = np.zeros(len(pairs), np.float32)
-        for index, row in enumerate(self.encoder.run(pairs, self._output, runner)):
+        for index, row in enumerate(self.encoder.run(pairs, self._output, run_call)):
             self._check_labels(row.size)
             logits[index] = row.item()
         scores = self._activate(logits)

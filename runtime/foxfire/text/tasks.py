@@ -8,13 +8,13 @@ from foxfire.text.decoding import is_decoder
 from foxfire.text.embedding import Embedder
 from foxfire.text.encoder import Encoder
 from foxfire.text.files import TextFiles
-from foxfire.text.generating import Generator
+from foxfire.text.generating import TextGenerator
 from foxfire.text.pooling import POOLINGS
 from foxfire.text.reranking import Reranker, score_output
 
-TextTask: TypeAlias = Embedder | Reranker | Generator
-_Task = TypeVar("_Task", Embedder, Reranker, Generator)
-_PURPOSES = {Embedder: "embeddings", Reranker: "reranking", Generator: "completions and chat"}
+TextTask: TypeAlias = Embedder | Reranker | TextGenerator
+_Task = TypeVar("_Task", Embedder, Reranker, TextGenerator)
+_PURPOSES = {Embedder: "embeddings", Reranker: "reranking", TextGenerator: "completions and chat"}
 
 
 def generates(function: Function) -> bool:

@@ -12,7 +12,7 @@ from foxfire.text.files import (
     TEMPLATE,
     TEMPLATE_CONFIG,
     TOKENIZER_CONFIG,
-    Settings,
+    JsonObject,
     TextFiles,
     bad_file,
 )
@@ -74,7 +74,7 @@ def _find_source(files: TextFiles) -> tuple[str, str]:
     for file in (TOKENIZER_CONFIG, TEMPLATE_CONFIG):
         config = files.settings(file)
         if isinstance(named := config.get("chat_template"), list):
-            entries = [Settings(file, each) for each in named]
+            entries = [JsonObject(file, each) for each in named]
             text = next((each.typed("template", str) for each in entries if each.get("name") == "default"), None)
         else:
             text = config.typed("chat_template", str)
@@ -87,7 +87,7 @@ def _find_source(files: TextFiles) -> tuple[str, str]:
 def _environment() -> Any:
     extensions = need("jinja2.ext")
 
-    class Generation(extensions.Extension):  # type: ignore[name-defined]
+    class GenerationTag(extensions.Extension):  # type: ignore[name-defined]
         """A tag that marks the assistant's words for training, and changes no text."""
 
         tags = frozenset({"generation"})
@@ -97,7 +97,7 @@ def _environment() -> Any:
             return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
     environment = need("jinja2.sandbox").ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, extensions.loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, extensions.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))

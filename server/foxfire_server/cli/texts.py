@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from foxfire_server.cli.common import json_option
-from foxfire_server.cli.options import device_option, threads_option
+from foxfire_server.cli.options import device_options, threads_option
 
 if TYPE_CHECKING:
     from foxfire.text import TextModel
@@ -18,7 +18,7 @@ truncate_option = click.option("--truncate", is_flag=True, help="Cut a text that
 
 def model_options(command: Callable[..., None]) -> Callable[..., None]:
     """Passes `as_json`, and the arguments of `open_model`."""
-    return click.argument("model")(device_option(threads_option(json_option(command))))
+    return click.argument("model")(device_options(threads_option(json_option(command))))
 
 
 def open_model(**arguments: Any) -> "TextModel":

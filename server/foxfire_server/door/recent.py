@@ -5,8 +5,8 @@ import itertools
 from collections import deque
 from typing import NamedTuple
 
-from foxfire.host.running.run import Run
 from foxfire.tracing import Trace, TraceLevel
+from foxfire_server.door.counted import CountedWork
 
 RATE_SECONDS = 10
 SLOW_MINUTES = 5
@@ -52,7 +52,7 @@ class RecentRequests:
         self._latest: deque[tuple[int, int]] = deque(maxlen=_LATEST)
         self._slowest_by_minute: dict[int, list[SlowRequest]] = {}
 
-    def add(self, run: Run, arrived_ns: int, answered_ns: int) -> None:
+    def add(self, run: CountedWork, arrived_ns: int, answered_ns: int) -> None:
         total_ns, minute = answered_ns - arrived_ns, answered_ns // _MINUTE_NS
         self._latest.append((answered_ns, total_ns))
         if (slowest := self._slowest_by_minute.get(minute)) is None:

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any
 
-from foxfire.errors import FoxfireError, Status
+from foxfire.errors import Status
 from foxfire.host.running.run import Run
+from foxfire_server.door.counted import CountedWork
 from foxfire_server.door.recent import RecentRequests
 
 _LATENCY_BOUNDS_NS = [int(step * 10**power) for power in range(5, 11) for step in (1, 2.5, 5)]  # 0.1 ms to 50 s.
@@ -31,26 +32,6 @@ class FailureReason(Enum):
     CANCELED = auto()
     BACKEND = auto()
     OTHER = auto()
-
-
-class CountedWork(Protocol):
-    """What answers a request: a Run, or several that are counted as one."""
-
-    @property
-    def rows(self) -> int: ...
-    @property
-    def queued_ns(self) -> int: ...
-    @property
-    def started_ns(self) -> int: ...
-    @property
-    def ended_ns(self) -> int: ...
-    @property
-    def queue_ns(self) -> int: ...
-    @property
-    def compute_ns(self) -> int: ...
-    @property
-    def error(self) -> FoxfireError | None: ...
-    def cancel(self) -> None: ...
 
 
 def failure_reason(status: Status, run: CountedWork | None) -> FailureReason:

@@ -7,8 +7,9 @@ from typing import Protocol
 
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.door.budgets import Budget, Budgets
+from foxfire_server.door.counted import CountedWork
 from foxfire_server.door.logs import log
-from foxfire_server.door.statistics import CountedWork, Statistics, failure_reason
+from foxfire_server.door.statistics import Statistics, failure_reason
 
 # An answer up to this size is bounded by its request's place alone, so large ones cannot crowd it out.
 SMALL_ANSWER_BYTES = 64 << 10

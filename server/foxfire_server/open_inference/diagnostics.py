@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.observers.sampling import Sampler, Sampling
+from foxfire.observers.sampling import TraceSampler, TraceSampling
 from foxfire_server.door.logs import VERBOSITY, log
 
 TraceValues: TypeAlias = dict[str, list[str]]
@@ -31,7 +31,7 @@ class TraceSettings:
     Where the server `exports` no traces, the settings are kept and have no effect.
     """
 
-    def __init__(self, sampler: Sampler, exports: bool) -> None:
+    def __init__(self, sampler: TraceSampler, exports: bool) -> None:
         self._sampler, self._exports = sampler, exports
         self._lock = threading.Lock()
         self._at_start: TraceValues = {
@@ -65,12 +65,12 @@ class TraceSettings:
     def _apply(self, changed: str, restarts_count: bool) -> None:
         sampler = self._sampler
 
-        def sampling(model: str) -> Sampling:
+        def sampling(model: str) -> TraceSampling:
             settings, before = self._settings_of(model), sampler.by_model.get(model, sampler.default)
             count = int(settings["trace_count"][0])
             owns_count = model == changed or (not changed and "trace_count" not in self._given[model])
             remaining = (None if count < 0 else count) if restarts_count and owns_count else before.remaining
-            return Sampling(int(settings["trace_rate"][0]), settings["trace_level"] != ["OFF"], remaining)
+            return TraceSampling(int(settings["trace_rate"][0]), settings["trace_level"] != ["OFF"], remaining)
 
         by_model = {model: sampling(model) for model, given in self._given.items() if model and given}
         sampler.default, sampler.by_model = sampling(""), by_model

@@ -2,13 +2,12 @@
 
 import time
 import uuid
-from collections.abc import Generator as PieceStream
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from foxfire.errors import FoxfireError
-from foxfire.text.generating import Completion, Generator
+from foxfire.text.generating import Completion, TextGenerator
 from foxfire.text.tasks import as_task
 from foxfire_server.door.codes import http_code
 from foxfire_server.door.http.json_text import dump
@@ -26,10 +25,8 @@ _EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cach
 
 def complete(models: TextModels, fields: Fields, visit: Visit, *, is_chat: bool) -> Answer | StreamedAnswer:
     reply = _Reply(models, fields, visit, is_chat)
-    streams, options = (
-        fields.optional("stream", bool),
-        Fields(fields.optional("stream_options", dict) or {}, "stream_options."),
-    )
+    streams = fields.optional("stream", bool)
+    options = Fields(fields.optional("stream_options", dict) or {}, "stream_options.")
     includes_usage = bool(options.optional("include_usage", bool))
     options.finish(["include_obfuscation"], {"continuous_usage_stats": [False]})
     return StreamedAnswer(reply.events(includes_usage), _EVENT_HEADERS, _error_event) if streams else reply.whole()
@@ -54,7 +51,7 @@ class _Reply:
         choices = [_choice(index, contents[index], each.finish_reason) for index, each in enumerate(completions)]
         return json_answer(head | {"choices": choices, "usage": self._usage(completions)})
 
-    def events(self, includes_usage: bool) -> PieceStream[bytes, None, None]:
+    def events(self, includes_usage: bool) -> Generator[bytes, None, None]:
         """Nothing is sent before the first token, so that a refusal until then has its own HTTP status."""
         head: dict[str, Any] = self._head | {"object": "chat.completion.chunk"} if self._is_chat else self._head
         head = head | {"usage": None} if includes_usage else head
@@ -78,9 +75,9 @@ class _Reply:
     def _generating(self) -> Iterator[list[Completion]]:
         """Every choice, started. Those that have not finished when the block is left are cancelled."""
         with self._models.use(self._name, self._visit) as (model, task):
-            generator = as_task(task, Generator, self._name)
-            wish = (read_chat if self._is_chat else read_completion)(self._fields, generator)
-            self._count, choices = wish.count, wish.choices()
+            generator = as_task(task, TextGenerator, self._name)
+            request = (read_chat if self._is_chat else read_completion)(self._fields, generator)
+            self._count, choices = request.count, request.choices()
             work, completions = Work(model, self._visit, len(choices)), []
             priority = model.queueing.default_options["priority"]
             try:
@@ -88,9 +85,9 @@ class _Reply:
                     completion = generator.start(
                         prompt,
                         is_chat=self._is_chat,
-                        max_tokens=wish.max_tokens,
+                        max_tokens=request.max_tokens,
                         sampling=sampling,
-                        stop=wish.stop,
+                        stop=request.stop,
                         priority=priority,
                     )
                     completions.append(completion)
@@ -102,10 +99,8 @@ class _Reply:
 
     def _usage(self, completions: Sequence[Completion]) -> dict[str, Any]:
         first_choices = completions[:: self._count]
-        prompt, generated = (
-            sum(each.prompt_tokens for each in first_choices),
-            sum(each.completion_tokens for each in completions),
-        )
+        prompt = sum(each.prompt_tokens for each in first_choices)
+        generated = sum(each.completion_tokens for each in completions)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,

@@ -29,6 +29,11 @@ class TextModels:
     def describe(self, name: str) -> dict[str, Any]:
         return _describe(_text_of(self._repository.find(self._served_name(name))))
 
+    def only_one_for(self, kind: type[TextTask]) -> str | None:
+        """The name of the model of that kind, unless there are several or none."""
+        names = [text.id for text in self._texts().values() if isinstance(text.task, kind)]
+        return names[0] if len(names) == 1 else None
+
     @contextmanager
     def use(self, name: str, visit: Visit) -> Iterator[tuple[ServedModel, TextTask]]:
         """For one request, which is counted as the model's. A reload waits for it."""

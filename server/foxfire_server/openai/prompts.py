@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foxfire.text.decoding import Sampling
-from foxfire.text.generating import Generator
+from foxfire.text.generating import TextGenerator
 from foxfire.text.pieces import MAX_STOPS
 from foxfire_server.openai.errors import FieldError
 from foxfire_server.openai.fields import Fields, Neutral, is_array, items, of_kind, texts_or_ids
@@ -43,7 +43,7 @@ _NEUTRAL_IN_CHAT: Neutral = {
 
 
 @dataclass(frozen=True)
-class Wish:
+class CompletionRequest:
     """`count` choices for each of the `prompts`, which are token ids."""
 
     prompts: list[list[int]]
@@ -59,26 +59,26 @@ class Wish:
         return [(prompt, sampling) for prompt in self.prompts for sampling in samplings]
 
 
-def read_completion(fields: Fields, generator: Generator) -> Wish:
-    wish = _read_common(fields)
-    texts = texts_or_ids(fields.raw("prompt", required=True), MAX_CHOICES // wish.count, generator.limit, "prompt")
+def read_completion(fields: Fields, generator: TextGenerator) -> CompletionRequest:
+    request = _read_common(fields)
+    texts = texts_or_ids(fields.raw("prompt", required=True), MAX_CHOICES // request.count, generator.limit, "prompt")
     fields.finish(_IDLE, _NEUTRAL_IN_COMPLETIONS)
     prompts = [generator.encode_prompt(text) for text in texts]
     room = max(generator.limit - max(map(len, prompts)), 1)
-    return replace(wish, prompts=prompts, max_tokens=wish.max_tokens or min(_COMPLETION_TOKENS, room))
+    return replace(request, prompts=prompts, max_tokens=request.max_tokens or min(_COMPLETION_TOKENS, room))
 
 
-def read_chat(fields: Fields, generator: Generator) -> Wish:
-    wish = _read_common(fields)
+def read_chat(fields: Fields, generator: TextGenerator) -> CompletionRequest:
+    request = _read_common(fields)
     listed = fields.raw("messages", required=True)
     variables = fields.optional("chat_template_kwargs", dict) or {}
     fields.finish(_IDLE, _NEUTRAL_IN_CHAT)
     listed = items(listed, generator.limit, "messages")
     messages = [_read_message(each, f"messages[{index}]") for index, each in enumerate(listed)]
-    return replace(wish, prompts=[generator.encode_chat(messages, variables)])
+    return replace(request, prompts=[generator.encode_chat(messages, variables)])
 
 
-def _read_common(fields: Fields) -> Wish:
+def _read_common(fields: Fields) -> CompletionRequest:
     """All but the prompts."""
     sampling = Sampling(
         fields.number("temperature", 1.0, most=2), fields.number("top_p", 1.0, most=1), fields.whole("seed", -(2**63))
@@ -86,7 +86,7 @@ def _read_common(fields: Fields) -> Wish:
     older, newer = fields.whole("max_tokens"), fields.whole("max_completion_tokens")
     if (stop := fields.raw("stop")) is not None and not isinstance(stop, str):
         stop = [of_kind(each, str, "stop") for each in items(stop, MAX_STOPS, "stop")]
-    return Wish([], fields.whole("n", most=MAX_CHOICES) or 1, newer or older, sampling, stop)
+    return CompletionRequest([], fields.whole("n", most=MAX_CHOICES) or 1, newer or older, sampling, stop)
 
 
 def _read_message(value: Any, field: str) -> dict[str, str]:

@@ -37,7 +37,7 @@ def embeddings(models: TextModels, fields: Fields, visit: Visit) -> Answer:
         prompt_name, truncate = fields.optional("prompt_name", str), bool(fields.optional("truncate", bool))
         fields.finish(idle=["user"])
         work = Work(model, visit, len(texts))
-        vectors, tokens = embedder.embed(texts, prompt_name=prompt_name, truncate=truncate, runner=work.run)
+        vectors, tokens = embedder.embed(texts, prompt_name=prompt_name, truncate=truncate, run_call=work.run)
     if dimensions not in (None, vectors.shape[1]):
         message = f"'dimensions' is not supported other than as the model's own {vectors.shape[1]}"
         raise FieldError("dimensions", message, "unsupported_parameter")
@@ -48,19 +48,17 @@ def embeddings(models: TextModels, fields: Fields, visit: Visit) -> Answer:
 
 
 def rerank(models: TextModels, fields: Fields, visit: Visit) -> Answer:
-    name = fields.required("model", str)
+    name = fields.optional("model", str) or models.only_one_for(Reranker) or fields.required("model", str)
     with models.use(name, visit) as (model, task):
         reranker = as_task(task, Reranker, name)
-        query, listed = (
-            fields.required("query", str),
-            items(fields.raw("documents", required=True), MAX_TEXTS, "documents"),
-        )
+        query = fields.required("query", str)
+        listed = items(fields.raw("documents", required=True), MAX_TEXTS, "documents")
         documents = [_document(each, f"documents[{index}]") for index, each in enumerate(listed)]
         top_n, truncate = fields.whole("top_n"), bool(fields.optional("truncate", bool))
         returns_documents = fields.optional("return_documents", bool)
         fields.finish(idle=["user"])
         work = Work(model, visit, len(documents))
-        ranked, tokens = reranker.rerank(query, documents, top_n=top_n, truncate=truncate, runner=work.run)
+        ranked, tokens = reranker.rerank(query, documents, top_n=top_n, truncate=truncate, run_call=work.run)
     _check_finite(np.array([each.relevance_score for each in ranked]), name)
     results = [each._asdict() for each in ranked]
     if returns_documents:

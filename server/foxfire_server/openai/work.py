@@ -7,12 +7,15 @@ from foxfire.dtypes import Array, Value
 from foxfire.errors import FoxfireError
 from foxfire.host.manager import Run
 from foxfire.text.decoding import Generation
+from foxfire.tracing import Trace
 from foxfire_server.door.visit import Visit
 from foxfire_server.repository.served import ServedModel
 
 
 class Work:
     """The runs and generations of a request for so many `rows`. Its times are the sums of theirs."""
+
+    request_id = ""
 
     def __init__(self, model: ServedModel, visit: Visit, rows: int) -> None:
         self.rows = rows
@@ -37,6 +40,11 @@ class Work:
     def error(self) -> FoxfireError | None:
         return next((part.error for part in self._parts if part.error is not None), None)
 
+    @property
+    def trace(self) -> Trace | None:
+        """Of the first run that has one."""
+        return next((part.trace for part in self._parts if isinstance(part, Run) and part.trace is not None), None)
+
     def cancel(self) -> None:
         for part in self._parts:
             part.cancel()
@@ -55,6 +63,7 @@ class Work:
         """As `Network.run`, under the model's queue policy."""
         network, options = self._model.network, self._model.queueing.default_options
         run = network.prepare(inputs, outputs, ragged=ragged, **options)
+        run.request_id = self.request_id
         self.add(run)
         results = network.execute(run)
         self.end()

@@ -11,7 +11,7 @@ from foxfire.graph.function import Function
 from foxfire.host.manager import HostManager, Network
 from foxfire.text.decoding import Decoder
 from foxfire.text.files import TextFiles
-from foxfire.text.generating import Generator
+from foxfire.text.generating import TextGenerator
 from foxfire.text.tasks import TextTask, check_pooling, encoder_task, generates
 from foxfire_server.door.logs import log
 from foxfire_server.repository import layout
@@ -34,7 +34,7 @@ class ServedText:
 
     @property
     def decoder(self) -> Decoder | None:
-        return self.task.decoder if isinstance(self.task, Generator) else None
+        return self.task.decoder if isinstance(self.task, TextGenerator) else None
 
 
 class TextLoader:
@@ -59,7 +59,7 @@ class TextLoader:
         if generates(function):
             network = add(function)
             try:
-                generator = Generator(self._host, function, files, self._name, network.lane.max_queue)
+                generator = TextGenerator(self._host, function, files, self._name, network.lane.max_queue)
             except FoxfireError as error:
                 return network, self._without_text(error)
             except BaseException:

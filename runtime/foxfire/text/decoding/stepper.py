@@ -1,5 +1,6 @@
 """Takes one generation from run to run."""
 
+import contextvars
 import math
 import time
 from collections.abc import Collection
@@ -57,6 +58,7 @@ class Stepper:
         self._owner = owner
         self._run: Run | None = None
         self._chunk = CHUNK_TOKENS
+        self._context = contextvars.copy_context()  # Its runs join the caller's trace, whichever thread starts them.
 
     def interrupt(self, ending: Ending) -> None:
         """Any thread may call it."""
@@ -81,8 +83,13 @@ class Stepper:
         assert self.cache is not None
         options = self.options
         timeout = None if options.timeout is None else (self.deadline_ns - time.monotonic_ns()) / 1e9
-        run = self._run = self.cache.prepare(
-            self.tokens, self._chunk, priority=options.priority, timeout=timeout, trace=options.trace
+        run = self._run = self._context.run(
+            self.cache.prepare,
+            self.tokens,
+            self._chunk,
+            priority=options.priority,
+            timeout=timeout,
+            trace=options.trace,
         )
         run.continues = continues
         if self.interruption is not None:  # It came too early to see this run.
