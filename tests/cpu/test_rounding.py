@@ -57,6 +57,13 @@ def test_images_of_any_size(target, rng):
         compiled.check({"in0": normal(rng, batch, channels, height, width)}, ERROR)
 
 
+def test_a_residual_is_added_to_many_rows(target, rng):
+    text = "g (float[N,40] x, float[N,70] r) => (y) { p = MatMul(x, w) s = Add(p, r) y = Relu(s) }"
+    compiled = rounded(parse_model(text, w=normal(rng, 40, 70)), target)
+    for rows in (1, 19, 301):
+        compiled.check({"x": normal(rng, rows, 40), "r": normal(rng, rows, 70)}, ERROR)
+
+
 def test_float16_weights_are_rounded_too(target, rng):
     weights = normal(rng, 70, 33, dtype=np.float16)
     model = parse_model("g (float[3,70] x) => (y) { f = Cast<to=1>(w) y = MatMul(x, f) }", w=weights)

@@ -106,6 +106,9 @@ def product(
         count = k.min(COLUMN_BLOCK, end - column)
         pace = (k.min(count, k.target.panel_width) * row_count * fetched + steps - 1) // steps
         wanted = following + column * row_count * fetched, pace
+        if factor.scaled_block is not None:
+            with k.when(fetched.ne(0)):  # Such chunks have few rows.
+                finish.prefetch(k, matrix * tiling.rows + first_row, row_count, column, stride)
         factor.multiply(k, scratch, (table, row_count, rows.taps), batch, (column, count), (sums, stride), wanted)
         if factor.scaled_block is None or len(finish.dims) > 1:
             finish.emit_rows(k, matrix * tiling.rows + first_row, row_count, column, count, sums, stride)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from foxfire.backends.cpu.codegen.byte_tables import ByteTable
 from foxfire.backends.cpu.codegen.operations import OPERATIONS, TYPES
 from foxfire.backends.cpu.codegen.strips import Strip, in_widths, strips
+from foxfire.backends.cpu.codegen.tile import LINE, WORD
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
 from foxfire.compiler.ir.faults import Fault
 from foxfire.compiler.ir.formulas import REDUCTIONS, Formula, Instruction, identity_of
@@ -60,6 +61,18 @@ class Sweep(NamedTuple):
         for done, height in self.bands(k, first_row, rows):
             band_source = None if source is None else source + done * stride
             _Row(k, self, first_row + done, first, count, band_source, None).emit_band(height, stride)
+
+    def prefetch(self, k: Builder, first_row: Val, rows: Index, first: Index, size: int) -> None:
+        """Start to fetch `size` bytes, from column `first`, of each operand that has rows of its own."""
+        loaded = (self.operands[each.detail] for each in self.formula.instructions if each.op == "load")
+        floats = (operand for operand in loaded if _is_fixed(operand.step, WORD))
+        streams = [operand for operand in floats if operand.strides and not _is_fixed(operand.strides[-1], 0)]
+        with k.loop(0, rows) as row:
+            coordinates = k.unravel(first_row + row, self.dims)
+            for operand in streams:
+                start = operand.start + k.offset([*coordinates, first], [*operand.strides, operand.step])
+                for line in range(0, size, LINE):
+                    k.prefetch(start + line)
 
     def bands(self, k: Builder, first_row: Val, rows: Index) -> Iterator[tuple[Val, Val]]:
         """Use in a `for`: the number of rows before a band, and in it. An operand's rows in one are evenly spaced."""

@@ -22,6 +22,8 @@ _CHUNKS_PER_THREAD = 6
 # In multiply-adds.
 _LEAST_CHUNK = 1 << 18
 _RESIDENT_BYTES = 128 << 10
+# With so few weights a rounded product waits for memory. What this many rows need can be prefetched at once.
+_STREAMED_ROWS = 3 * TILE_ROWS
 
 
 def even_blocks(total: Dim, count: Dim, multiple: int) -> Dim:
@@ -109,7 +111,9 @@ def emit_product(
         if isinstance(right, Matrices):
             right = emitter.reshape(right.codes, (*batch, rows.taps * depth, right.codes.shape[-1]))
         factor, columns = strided_factor(emitter, scratch, right, batch, depth), right.shape[-1]
-    tiling = cut(emitter.threads, product(batch), row_count, rows.taps * depth, columns)
+    prefetches = _prefetches_results(rows.taps * depth, columns, row_count, finish, out)
+    most_rows = _STREAMED_ROWS if prefetches and isinstance(right, RoundedWeights) else MAX_BLOCK_ROWS
+    tiling = cut(emitter.threads, product(batch), row_count, rows.taps * depth, columns, most_rows)
     table, sums = map(scratch.take, (rows.table_bytes(tiling.block_rows), tiling.block_rows * COLUMN_BLOCK * WORD))
     emitter.step(
         kernels.product,
@@ -123,5 +127,5 @@ def emit_product(
         finish=finish,
         table=table,
         sums=sums,
-        fetched=out.itemsize * _prefetches_results(rows.taps * depth, columns, row_count, finish, out),
+        fetched=out.itemsize * prefetches,
     )
