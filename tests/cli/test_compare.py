@@ -72,6 +72,9 @@ ERRORS = {
     "another shape": ([[1.0]], [1.0], math.inf),
     "another type": ([1], [1.0], math.inf),
     "another string": (["a"], ["b"], math.inf),
+    "a large id that is off by one": ([2**60 + 1], [2**60], math.inf),
+    "a 32-bit id": (np.uint32([70001]), np.uint32([70000]), math.inf),
+    "a code of a float": (np.uint8([99]), np.uint8([100]), 0.01),
     "empty": ([], [], 0),
 }
 

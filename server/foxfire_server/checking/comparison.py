@@ -13,7 +13,8 @@ TOLERANCE = 1e-4
 def relative_error(got: Any, expected: Any) -> float:
     """The largest difference as a share of the largest expected magnitude; of several tensors, the worst.
 
-    It is infinite where structure, shape, type, text or the position of a NaN or an infinity differs.
+    It is infinite where structure, shape, type, text, an integer of 32 bits or more, or the position of a NaN or an
+    infinity differs. Narrower integers may be the codes of rounded floats.
     """
     if isinstance(expected, dict):
         if not isinstance(got, dict) or got.keys() != expected.keys():
@@ -34,7 +35,7 @@ def relative_error(got: Any, expected: Any) -> float:
 def _tensor_error(got: Array, expected: Array) -> float:
     if got.shape != expected.shape:
         return math.inf
-    if expected.dtype.kind in "OUST":
+    if expected.dtype.kind in "OUST" or (expected.dtype.kind in "iu" and expected.itemsize >= 4):
         return 0.0 if np.array_equal(got, expected) else math.inf
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     got, expected = got.astype(wide), expected.astype(wide)
