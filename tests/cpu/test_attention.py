@@ -180,6 +180,19 @@ def test_spelled_out_heads_are_shared_and_not_copied(target, rng, planned):
     Compiled(model, target).check(dict(zip(("q", "k", "v", "past_k", "past_v", "mask"), parts, strict=True)))
 
 
+def test_the_guard_after_softmax_turns_a_nan_score_into_zeros(target, rng, planned):
+    guard = "zero = Constant<value_float = 0.0>() bad = IsNaN(weights) safe = Where(bad, zero, weights) y = MatMul(safe"
+    model = parse_model(SPELLED.replace("y = MatMul(weights", guard))
+    assert "BatchedAttention" in {node.op_type for node in decompose(optimize(load(model))).graph}
+    q, (k, v), (past_k, past_v) = normal(rng, 2, 6, 3, 8), normal(rng, 2, 2, 2, 3, 8), normal(rng, 2, 2, 2, 290, 8)
+    mask = np.zeros((2, 1, 3, 293), np.float32)
+    q[0, 0, 0, 0], mask[0, 0, 1, 280], mask[0, 0, 2] = np.nan, np.inf, -np.inf
+    past_k[1, 0, 5, 0], past_v[1, 0, 270, 3] = np.nan, np.inf
+    feed = {"q": q, "k": k, "v": v, "past_k": past_k, "past_v": past_v, "mask": mask}
+    for threads in (1, 2):
+        Compiled(model, target, threads).check(feed)
+
+
 # PyTorch's newer exporter leaves the heads to a -1, beside the batch of another input, and keeps the cache outside.
 EXPORTED = """g (float[B,S,48] x, float[B,2,S,8] k, float[B,2,S,8] v, float[B,2,P,8] past_k, float[B,2,P,8] past_v)
         => (float[B,6,S,8] y, float[B,2,T,8] keys, float[B,2,T,8] values)

@@ -87,6 +87,17 @@ def test_a_mask_that_does_not_hide_is_found_out_by_the_run(kind):
     assert tokens_computed(kind, right_padded([9, 1, 4])) is None
 
 
+@pytest.mark.parametrize("masking", ["-10000", "filled with -10000"])
+def test_a_mild_mask_does_not_hide_scores_that_can_make_up_for_it(masking):
+    model, feed = encoder(masking), right_padded([9, 1, 2, 1, 1])
+    assert foxfire.check(model).unpadded_outputs == ("y",)
+    (queries,) = (each for each in model.graph.initializer if each.name == "wq1")
+    queries.raw_data = (np.frombuffer(queries.raw_data, np.float32) * 1e5).tobytes()
+    (got,), tokens = run_and_count(foxfire.Session(model, threads=1), None, feed)
+    assert tokens is None
+    np.testing.assert_allclose(got, oracle_session(model).run(None, feed)[0], atol=1e-4)
+
+
 @pytest.mark.slow
 def test_the_nan_of_a_masked_query_that_sees_no_key_still_spreads():
     session, _ = loaded("both ways", "first")

@@ -16,6 +16,7 @@ MASKINGS = {
     "-10000": (_ADDED.format("low"), "masked@ = Add(added, scores@)"),
     "-inf": (_SEEN + " added = Where(seen, zero, minus_infinity)", "masked@ = Add(scores@, added)"),
     "filled": (_KEYS + " gone = Equal(keys, zero)", "masked@ = Where(gone, lowest, scores@)"),
+    "filled with -10000": (_KEYS + " gone = Equal(keys, zero)", "masked@ = Where(gone, low, scores@)"),
     "relative": (
         f"{_ADDED.format('lowest')} {_DISTANCES} bias = Gather<axis=1>(biases, apart)",
         "biased@ = Add(scores@, bias) masked@ = Add(biased@, added)",

@@ -1,18 +1,17 @@
 """A model's shapes when all its inputs are one batch of texts, and the input that masks them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from foxfire.analysis.padding.conditions import Layout
 from foxfire.analysis.shapes import analyze
-from foxfire.graph.function import Function, reads
+from foxfire.analysis.sources import element_sources
+from foxfire.graph.function import Function
 from foxfire.graph.symbolic import Dim, exact_div, symbol
 from foxfire.operators.attention.batched import FIRST_MASK
 from foxfire.operators.kit.facts import Shape, Shapes
-from foxfire.operators.record import PRIVATE, operator_of
-from foxfire.operators.traits import Trait
+from foxfire.operators.record import PRIVATE
 
 LEADING = Layout(0, 1)
 MERGED = Layout(0, 0)
@@ -74,20 +73,11 @@ class TextBatch:
                 return number, axes
         return None
 
-    def sources(self, values: Sequence[ir.Value]) -> set[ir.Value]:
-        """These, and all from whose elements they are computed."""
-        found, unseen = set(values), list(values)
-        while unseen:
-            node = unseen.pop().producer()
-            if node is not None and not operator_of(node).has(Trait.MEASUREMENT):
-                earlier = set(reads(node)) - found
-                found |= earlier
-                unseen += earlier
-        return found
-
     def mask(self) -> ir.Value | None:
         """The input from which the attentions' masks are made. A wrong guess would only fail the conditions."""
-        sources = self.sources([mask for node in self.function.graph if is_attention(node) for mask in masks_of(node)])
+        sources = element_sources(
+            [mask for node in self.function.graph if is_attention(node) for mask in masks_of(node)]
+        )
         return next((value for value in self.texts if value in sources and len(self.shape(value)) == 2), None)
 
 

@@ -9,12 +9,6 @@ import numpy as np
 
 from foxfire.dtypes import Array
 
-# A key is hidden if this much less is added to its scores than to another's. Models use -10000 and below, and
-# 104 would make a weight of exactly 0 in float32, so the rest is room for the scores themselves.
-USUAL_MARGIN = 5000.0
-# For scores that the caller's own floats can make as large as they like.
-WIDE_MARGIN = 1e30
-
 
 class Layout(NamedTuple):
     """The axes on which a value has the rows and their positions. One axis may hold both, row after row."""
@@ -69,6 +63,8 @@ class Blanked:
 @dataclass(frozen=True)
 class Hidden:
     """An attention's masks, [row, head, query, key], hide the dropped keys from its queries.
+
+    A key is hidden if `margin` less is added to its scores than to another's.
 
     With `kept_queries`, there is a query at each position and only the kept ones matter. With `nothing_else`, the
     masks leave the scores of the kept keys as they are. With `blind_gives_nan`, even a dropped query must see some

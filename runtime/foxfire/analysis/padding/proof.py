@@ -13,7 +13,9 @@ import onnx_ir as ir
 
 from foxfire.analysis.axes import flow
 from foxfire.analysis.padding.batches import BY_HEAD, LEADING, MERGED, TextBatch, is_attention, masks_of
-from foxfire.analysis.padding.conditions import USUAL_MARGIN, WIDE_MARGIN, Blanked, Condition, Hidden, Layout, Picked
+from foxfire.analysis.padding.conditions import Blanked, Condition, Hidden, Layout, Picked
+from foxfire.analysis.padding.scores import WIDE_MARGIN, has_mild_mask, hiding_margin
+from foxfire.analysis.sources import element_sources
 from foxfire.graph.function import reads, small_constant, subgraphs
 from foxfire.graph.symbolic import minimum
 from foxfire.operators.attention.batched import FIRST_MASK
@@ -75,8 +77,6 @@ class Proof:
         self.states: dict[ir.Value, State] = {}
         self.operands: dict[ir.Node, dict[int, Spread]] = {}
         self.plain: set[ir.Node] = set()
-        dtypes = [batch.shapes[value].dtype for value in batch.texts if value is not mask]
-        self._margin = WIDE_MARGIN if any(not each or each.is_floating_point() for each in dtypes) else USUAL_MARGIN
         for node in batch.function.graph:
             if states := self._states(node):
                 self.states.update(zip(node.outputs, states, strict=True))
@@ -213,7 +213,7 @@ class Proof:
             blank, is_set = node.inputs[0], unknown == [2]
         else:
             return None
-        if blank is None or blank in self.states or self.mask not in self.batch.sources([blank]):
+        if blank is None or blank in self.states or self.mask not in element_sources([blank]):
             return None
         return known | {Blanked((str(blank.name),), layout, len(self.batch.shape(node.outputs[0])), is_set)}
 
@@ -257,7 +257,7 @@ class Proof:
             self.plain.add(node)
         hidden = Hidden(
             reads=tuple(str(each.name) for each in masks),
-            margin=self._margin,
+            margin=hiding_margin(node, self.batch) if has_mild_mask(node) else WIDE_MARGIN,
             kept_queries=layouts[0] is not None,
             nothing_else=is_plain,
             blind_gives_nan=bool(node.attributes.get_int("blind_gives_nan", 0)),
@@ -267,7 +267,7 @@ class Proof:
     def _places_matter(self, masks: Sequence[ir.Value]) -> bool:
         """Whether masks seem to hold a bias, a window or an order. It is a guess, on which no answer depends."""
         shapes, length = self.batch.shapes, self.batch.length
-        for value in self.batch.sources(masks):
+        for value in element_sources(masks):
             tensor, node = value.const_value, value.producer()
             if tensor is not None and tensor.dtype.is_floating_point() and tensor.size > 1:
                 return True
@@ -275,7 +275,7 @@ class Proof:
                 by_query = (each for each in reads(node) if self.batch.shape(each)[-2:] == (length, 1))
                 compares = operator_of(node).has(Trait.ELEMENTWISE) and any(
                     shapes[each].dtype in (ir.DataType.INT64, ir.DataType.INT32)
-                    and self.mask not in self.batch.sources([each])
+                    and self.mask not in element_sources([each])
                     for each in by_query
                 )
                 if compares or node.op_type == "Trilu":

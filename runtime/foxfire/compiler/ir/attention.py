@@ -64,6 +64,8 @@ class Attention:
     sinks: View | None
     # What a query that sees no key gives, instead of zeros.
     blind_gives_nan: bool = False
+    # Whether a query whose weights would be NaN gets weights of zero.
+    zeroes_nan: bool = False
 
     @property
     def group(self) -> Dim:

@@ -83,6 +83,7 @@ def _emit(
         right,
         sinks,
         bool(site.attribute("blind_gives_nan")),
+        bool(site.attribute("zeroes_nan")),
     )
     emit(site.emitter, attention)
     if site.out_dtype != out.dtype:

@@ -57,6 +57,8 @@ class Scoring:
     softcap: float = 0.0
     left: int = -1
     right: int = -1
+    # As under PyTorch's guard after Softmax, a query whose weights would be NaN gets weights of zero.
+    zeroes_nan: int = 0
 
 
 @dataclass(frozen=True)
@@ -128,5 +130,7 @@ def attend(
         own, seen = np.s_[:, :, rows.start : rows.stop], np.s_[:, :, keys.start : keys.stop]
         scores = soft_cap(similarities(q[own], k[seen], scoring.scale), scoring.softcap)
         weights = weigh(_masked(scores, scoring, sight, rows, keys)).astype(q.dtype, copy=False)
+        if scoring.zeroes_nan:
+            weights = np.where(np.isnan(weights), 0, weights)
         y[own] = shared_product(weights, v[seen].astype(q.dtype, copy=False))
     return y

@@ -1,6 +1,7 @@
 """One attention, as every dialect is described."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,10 +84,11 @@ class FoundAttention:
     present: tuple[ir.Value, ir.Value] | None = None
     # They broadcast to the scores. A bool one hides the keys where it is false, and any other is added.
     masks: tuple[ir.Value, ...] = ()
-    # Whether a bool mask stands for a very low score, so that it is exact only for a query that sees some key.
-    hides_by_filling: bool = False
+    # The score that a bool mask stands for. If it is finite, that is exact only for a query that has a far higher one.
+    filler: float = -math.inf
     # What a query that sees no key gives, instead of zeros.
     blind_gives_nan: bool = False
+    zeroes_nan: bool = False
     sinks: ir.Value | None = None
     # How many keys of each sequence count. Its queries are the last of those.
     key_lengths: ir.Value | None = None
@@ -99,9 +101,14 @@ class FoundAttention:
     interleaved: int = 0
 
     @property
+    def hides_by_filling(self) -> bool:
+        return self.filler > -math.inf
+
+    @property
     def scoring(self) -> dict[str, Any]:
         """As the private operators' attributes."""
-        return dataclasses.asdict(Scoring(float(self.scale), float(self.softcap), self.left, self.right))
+        scoring = Scoring(float(self.scale), float(self.softcap), self.left, self.right, int(self.zeroes_nan))
+        return dataclasses.asdict(scoring)
 
     def by_head(self) -> list[ir.Value]:
         """The query, key and value as [batch, head, position, size]."""

@@ -27,7 +27,7 @@ class _Scores:
     """What lies between the first product and Softmax."""
 
     masks: list[ir.Value] = field(default_factory=list)
-    hides_by_filling: bool = False
+    filler: float = -math.inf
 
 
 def _number(value: ir.Value) -> float | None:
@@ -81,7 +81,8 @@ def _unmasked(value: ir.Value, shapes: Shapes, scores: _Scores) -> ir.Value:
             mask, source, filler = op.Not(mask), filler, source
         number = _number(filler)
         recognise(number is not None and number <= _HIDING_SCORE)
-        scores.hides_by_filling |= number != -math.inf
+        assert number is not None
+        scores.filler = max(scores.filler, number)
     else:
         return value
     scores.masks.insert(0, mask)
@@ -161,7 +162,8 @@ def ending_in(second: ir.Node, shapes: Shapes) -> FoundAttention:
         scale=scale * query_scale * key_scale * inner,
         softcap=softcap,
         masks=tuple(scores.masks),
-        hides_by_filling=scores.hides_by_filling,
+        filler=scores.filler,
         blind_gives_nan=not is_guarded,
+        zeroes_nan=is_guarded,
     )
     return without_past(found, shapes) if is_by_head else found

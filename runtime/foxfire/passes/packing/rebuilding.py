@@ -75,7 +75,7 @@ class Rebuilder:
     def _attention(self, node: ir.Node) -> ir.Value:
         parts = [value for value in node.inputs[:3] if value is not None]
         heads, kv_heads = (self._batch.shape(value)[1] for value in parts[:2])
-        scoring = {name: each for name, each in node.attributes.items() if name in ("scale", "softcap")}
+        scoring = {name: each for name, each in node.attributes.items() if name in ("scale", "softcap", "zeroes_nan")}
         packed = [self._packed[value] for value in parts]
         return private.PackedAttention(*packed, self._indices.offsets, heads=heads, kv_heads=kv_heads, **scoring)
 

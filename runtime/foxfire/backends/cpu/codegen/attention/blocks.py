@@ -45,6 +45,7 @@ class Layout(NamedTuple):
     sinks: Any
     out: Heads
     blind_gives_nan: bool
+    zeroes_nan: bool
 
 
 class Products(NamedTuple):
@@ -135,6 +136,8 @@ class _Block:
                 weight = weight * share + sunk
             # The highest score has a weight of one, so a lower sum means that no key was seen.
             factor = share / (weight if layout.blind_gives_nan else k.max(1.0, weight))
+            if layout.zeroes_nan:
+                factor = k.select(weight.ne(weight), 0.0, factor)
             copy_row(k, total, out, layout.out.size, factor)
 
 
@@ -202,8 +205,15 @@ class _Segments:
             weights = exp_nonpositive(k.load(scores + column * WORD, "float", k.lanes) - shift)
             k.store(scores + column * WORD, weights)
             sums.set(sums.get() + weights)
+        weight = sums.get().fold(lambda left, right: left + right)
         k.store(tail, peak)
-        k.store(tail + WORD, sums.get().fold(lambda left, right: left + right))
+        k.store(tail + WORD, weight)
+        if layout.zeroes_nan:
+            # Only the sum keeps the NaN, for `finish` to find. One among the values must still come through.
+            with k.when(weight.ne(weight)):
+                k.store(tail, k.constant(0, "float"))
+                with k.loop(0, count, k.lanes) as column:
+                    k.store(scores + column * WORD, k.constant(0, "float", k.lanes))
 
 
 def attend(k: Builder, chunk: Val, scratch: Val, *, layout: Layout, products: Products) -> None:

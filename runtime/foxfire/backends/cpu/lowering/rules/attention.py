@@ -150,6 +150,7 @@ def emit_attention(emitter: CpuEmitter, attention: Attention) -> None:
         sinks=attention.sinks and attention.sinks.address,
         out=_heads(out, is_packed),
         blind_gives_nan=attention.blind_gives_nan,
+        zeroes_nan=attention.zeroes_nan,
     )
     scores = make_sweep(attention.scores, (*out.shape[:3], most_keys), None, target.lanes)
     products = blocks.Products(
