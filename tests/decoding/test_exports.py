@@ -26,6 +26,8 @@ PACKED = {
 CARRIED = {
     "alibi": {"alibi": True},
     "long-rope under an If": {"positions": "recoded under an If"},
+    "chunked attention": {"window": 100, "near": "chunked"},
+    "merged, with chunked attention": {"merged": True, "window": 100, "near": "chunked"},
     "a convolution's state": {"convolution": True},
     "merged, with alibi": {"merged": True, "alibi": True},
 }
@@ -72,6 +74,17 @@ def test_a_prompt_stays_whole_if_its_length_changes_its_first_tokens(new_host):
     decoder = Decoder(new_host(), load(model), name="tiny")
     assert not decoder.is_packed
     assert_generates(decoder, model, [290])
+
+
+@pytest.mark.parametrize(("window", "limit"), [(9, CONTEXT), (600, 1000)])
+def test_a_window_that_only_a_long_prompt_shows_is_not_lost(new_host, window, limit):
+    model = tiny_decoder(window=window, near="within a step")
+    (table,) = (each for each in model.graph.initializer if each.name == "wpe")
+    table.dims[0], table.raw_data = 3 * CONTEXT, 3 * table.raw_data
+    decoder = Decoder(new_host(), load(model), name="tiny", context_limit=limit)
+    assert not decoder.is_packed
+    prompt = prompt_of(290)
+    assert list(decoder.start(prompt, max_tokens=1)) == Oracle(model).greedy(prompt, 1)
 
 
 def test_caches_may_be_of_another_type_outside(new_host):

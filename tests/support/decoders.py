@@ -20,10 +20,16 @@ _PLACES = """
     ids_shape = Shape(input_ids)  new = Gather(ids_shape, one)  total = Add(past, new)
     places = Range(past, total, one)  keys = Range(zero, total, one)
     column = Unsqueeze(places, axis1)  behind = Sub(column, keys)
-    causal = GreaterOrEqual(behind, zero)  near = Less(behind, window)  band = And(causal, near)
+    causal = GreaterOrEqual(behind, zero)  NEAR  band = And(causal, near)
     real = Cast<to=9>(attention_mask)  real4 = Unsqueeze(real, axes12)  seen = And(band, real4)
     distance = Cast<to=1>(behind)  bias = Mul(distance, slopes)  mask = Where(seen, bias, lowest)
 """
+_NEAR = {
+    "sliding": "near = Less(behind, window)",
+    "chunked": "chunk = Div(column, window)  chunks = Div(keys, window)  near = Equal(chunk, chunks)",
+    # As Gemma 2's first exports do, it counts from the step's first token.
+    "within a step": "ahead = Sub(behind, past)  near = Less(ahead, window)",
+}
 _LENGTHS = """
     mask_shape = Shape(attention_mask)  total = Gather(mask_shape, one)  total32 = Cast<to=6>(total)
     count = ReduceSum<keepdims=0>(attention_mask, axis1)  last_key = Sub(count, one)  last32 = Cast<to=6>(last_key)
@@ -78,6 +84,7 @@ def tiny_decoder(
     *,
     positions="input",
     window=None,
+    near="sliding",
     alibi=False,
     convolution=False,
     merged=False,
@@ -89,6 +96,7 @@ def tiny_decoder(
     body = _LENGTHS + "embedded = Gather(wte, input_ids)"
     if not is_fused:
         body = f"{_PLACES} {_POSITIONS[positions]} looked = Gather(wte, input_ids)  embedded = Add(looked, placed)"
+        body = body.replace("NEAR", _NEAR[near])
     body += _CONVOLUTION if convolution else " h0 = Identity(embedded)"
     for layer in range(LAYERS):
         body += f"""

@@ -25,13 +25,15 @@ from foxfire.operators.kit.facts import Shapes
 from foxfire.passes import optimize
 from foxfire.passes.attention import FoundAttention, find_attentions
 from foxfire.passes.decoders.head import keep_all_positions, pick_before_head
-from foxfire.passes.decoders.probing import LONGEST_CONTEXT, Probe, UnpackableError
-from foxfire.passes.decoders.sight import causal_reach
+from foxfire.passes.decoders.probing import LONGEST_CONTEXT, OddMaskError, Probe, UnpackableError
+from foxfire.passes.decoders.sight import causal_reach, named_lengths
 from foxfire.passes.decoders.splicing import Splicer
 from foxfire.passes.driver import is_operator
 
 _INT64 = ir.DataType.INT64
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT)
+# A probe's masks take memory by the square of its new tokens.
+_LONGEST_PROMPT = 512
 op = Builder(23)
 
 
@@ -69,9 +71,7 @@ def pack_decoder(function: Function, interface: DecoderInterface, context_limit:
     tables = [_table_rows(found.cos) for found in attentions if found.cos is not None]
     limit = min(filter(None, (context_limit, interface.position_limit, *tables, LONGEST_CONTEXT)))
     probes = [Probe(function, shapes, interface, *lengths) for lengths in _probed_lengths(limit)]
-    # The branch for a past, or a whole model, may have been traced for one token, and so have no causal mask.
-    is_for_one = interface.takes_one_token or interface.named(Meaning.HAS_PAST)
-    reaches = [causal_reach(found, [p for p in probes if p.new == 1 or not is_for_one]) for found in attentions]
+    reaches = _reaches(function, shapes, interface, attentions, probes)
     counters = dict(_position_counters(function, shapes, probes))
     whole_tables = dict(_sliced_tables(counters, probes))
 
@@ -175,6 +175,30 @@ def _probed_lengths(limit: int) -> list[tuple[int, int]]:
     if limit < sum(lengths[0]):
         raise UnpackableError(f"the context has only {limit} tokens")
     return lengths
+
+
+def _reaches(
+    function: Function,
+    shapes: Shapes,
+    interface: DecoderInterface,
+    attentions: Sequence[FoundAttention],
+    probes: Sequence[Probe],
+) -> list[int]:
+    """Each attention's `causal_reach`, which must also hold around every length that a mask is computed from."""
+    # The branch for a past, or a whole model, may have been traced for one token, and so have no causal mask.
+    is_for_one = interface.takes_one_token or interface.named(Meaning.HAS_PAST)
+    limit = max(probe.total for probe in probes)
+    named = {each for each in named_lengths(attentions) if each < limit}
+    steps = {(past, 1) for each in (*named, limit - 1) for past in range(each - 1, min(each + 2, limit))}
+    # A window may be counted from the step's first token, and so show only in a prompt that is longer.
+    steps |= {(0, min(each + 2, limit)) for each in named if each <= _LONGEST_PROMPT and not is_for_one}
+    tried = [probe for probe in probes if probe.new == 1 or not is_for_one]
+    tried += [Probe(function, shapes, interface, *lengths) for lengths in sorted(steps)]
+    reaches = [causal_reach(found, tried) for found in attentions]
+    for length in named - {reach + offset for reach in reaches for offset in range(3)}:
+        if length > _LONGEST_PROMPT and not is_for_one:
+            raise OddMaskError(f"a mask may change in a prompt of over {length} tokens")
+    return reaches
 
 
 def _position_counters(

@@ -25,6 +25,10 @@ class UnpackableError(Exception):
     """Why a packed decoder is not known to give the same answers."""
 
 
+class OddMaskError(UnpackableError):
+    """What a token sees may even depend on how its prompt is split."""
+
+
 class Probe:
     """A step that gives `new` tokens after `past` others."""
 

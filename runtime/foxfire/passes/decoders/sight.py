@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from foxfire.analysis.sources import element_sources
 from foxfire.dtypes import Array
+from foxfire.graph.function import small_constant
 from foxfire.passes.attention import FoundAttention
-from foxfire.passes.decoders.probing import Probe, UnpackableError
+from foxfire.passes.decoders.probing import OddMaskError, Probe, UnpackableError
 
 # The highest score that exporters add to a key's in order to hide it.
 _HIDING_SCORE = -1e4
+_MOST_AXES = 4
 
 
 def causal_reach(found: FoundAttention, probes: Sequence[Probe]) -> int:
@@ -19,7 +22,7 @@ def causal_reach(found: FoundAttention, probes: Sequence[Probe]) -> int:
     reach = -1 if count == longest.total else count - 1
     for probe in probes:
         if not count or not (_seen(found, probe) == _band(probe, reach, 0)).all():
-            raise UnpackableError(f"the mask before {found.result.name!r} is not causal with a plain window")
+            raise OddMaskError(f"the mask before {found.result.name!r} is not causal with a plain window")
         stated = (
             (found.last_keys, probe.total - 1),
             (found.total_length, probe.total),
@@ -29,6 +32,16 @@ def causal_reach(found: FoundAttention, probes: Sequence[Probe]) -> int:
             if value is not None and not np.array_equal(probe[value].ravel(), np.ravel(expected)):
                 raise UnpackableError(f"{value.name!r} does not count the tokens")
     return reach
+
+
+def named_lengths(attentions: Sequence[FoundAttention]) -> set[int]:
+    """The integers that masks are computed from, such as a window's size, but for those as small as an axis."""
+    lengths: set[int] = set()
+    for value in element_sources([mask for found in attentions for mask in found.masks]):
+        given = small_constant(value)
+        if given is not None and given.size == 1 and given.dtype.kind in "iu":
+            lengths.add(abs(given.item()))
+    return {length for length in lengths if length > _MOST_AXES}
 
 
 def _band(probe: Probe, left: int, right: int) -> Array:

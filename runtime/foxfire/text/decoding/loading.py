@@ -1,5 +1,6 @@
 """Chooses how a decoder keeps its cache, and loads it."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from foxfire.graph.function import Function
 from foxfire.host.manager import HostManager
 from foxfire.host.placing.plan import parse_plan
 from foxfire.passes.decoders.packing import pack_decoder
-from foxfire.passes.decoders.probing import UnpackableError
+from foxfire.passes.decoders.probing import OddMaskError, UnpackableError
 from foxfire.passes.decoders.recoding import recoding_length
 from foxfire.text.decoding.caches import Caches
 from foxfire.text.decoding.carried import CarriedCaches
@@ -41,5 +42,7 @@ def load_caches(
     except (UnpackableError, FoxfireError) as error:
         if isinstance(error, FoxfireError) and not error.status.name.startswith("UNSUPPORTED"):
             raise
+        if isinstance(error, OddMaskError):
+            interface = dataclasses.replace(interface, takes_chunks=False)
         _log.info("model %r generates with its own cache, which is slower: %s", options["name"], error)
     return CarriedCaches(host, function, interface, recodes_at, **options)
