@@ -8,6 +8,7 @@ import numpy as np
 import openai
 import pytest
 
+from tests.support.collector import Collector
 from tests.support.decoders import CONTEXT, Oracle
 from tests.support.hub import Hub
 from tests.support.server import Server, wait_until
@@ -269,3 +270,15 @@ def test_without_the_extra_tensors_are_still_served(tmp_path):
     with Server(write(tmp_path / "embedder", embedder_files()), "--device", "interpreter", env=env) as server:
         assert_serves_tensors(server, "model")
         assert "extra 'text'" in server.request("POST", "/v1/embeddings", GOOD[EMBED]).json()["error"]["message"]
+
+
+@pytest.mark.slow
+def test_every_step_joins_the_trace_of_its_caller(tmp_path):
+    trace_id = "0af7651916cd43dd8448eb211c80319c"
+    folder = write(tmp_path / "reciter", decoder_files(reciter()))
+    with Collector() as collector:
+        with Server(folder, "--device", "interpreter", "--otel-endpoint", collector.url) as server:
+            headers = {"traceparent": f"00-{trace_id}-b7ad6b7169203331-01"}
+            assert server.request("POST", "/v1/completions", ENDLESS | {"max_tokens": 5}, headers).status == 200
+        joined = [span for span in collector.spans if span.trace_id.hex() == trace_id]
+    assert sum(span.parent_span_id.hex() == "b7ad6b7169203331" for span in joined) == 5
