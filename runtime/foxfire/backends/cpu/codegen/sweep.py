@@ -42,6 +42,7 @@ class Sweep(NamedTuple):
     operands: tuple[Operand, ...]
     out: Operand | None
     even: bool
+    is_short: bool
 
     def emit(
         self, k: Builder, row: Val, first: Index, count: Index, source: Val | None = None, spare: Val | None = None
@@ -53,8 +54,8 @@ class Sweep(NamedTuple):
     def emit_rows(
         self, k: Builder, first_row: Val, rows: Index, first: Index, count: Index, source: Val | None, stride: Index
     ) -> None:
-        """As `emit`, for some short rows, which are `stride` bytes apart in `source`."""
-        if not self.is_plain or not self.dims or self.out is None:
+        """As `emit`, for some rows that are `stride` bytes apart in `source`. Short ones are taken in bands."""
+        if not self.is_short or not self.is_plain or not self.dims or self.out is None:
             with k.loop(0, rows) as row:
                 self.emit(k, first_row + row, first, count, None if source is None else source + row * stride)
             return

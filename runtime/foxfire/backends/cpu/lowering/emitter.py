@@ -31,6 +31,8 @@ _STRIDED_COLUMNS = 64
 _SHORT_ROW = 8
 # Up to this width, starting a row costs too much beside its work.
 _BANDED_ROW = 128
+# Rows this far apart would compete for the same few places in the first cache, if they were swept down.
+_LONG_ROW_BYTES = 2048
 
 
 class Scratch:
@@ -66,7 +68,8 @@ def make_sweep(term: Term, shape: Sequence[Dim], out: View | None, lanes: int) -
             )
         )
     result = None if out is None else built.pop()
-    return Sweep(formula, tuple(dims), tuple(built), result, shape[-1] % lanes == 0)
+    is_short = out is not None and typical(shape[-1]) * out.itemsize < _LONG_ROW_BYTES
+    return Sweep(formula, tuple(dims), tuple(built), result, shape[-1] % lanes == 0, is_short)
 
 
 def _merged(term: Term, views: list[View], shape: Shape, parts: Sequence[Sequence[int]]) -> tuple[Term, list[View]]:
