@@ -152,6 +152,22 @@ def test_convolutions_between_quantizers(target, rng):
         compiled.check({"x": x})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1, 4, 20])
+def test_narrow_types_in_groups(target, rng, width):
+    text = """g (float[N,20,H,W] x, float16[N,20,H,W] h)
+        => (float[N,20,H,W] a, float[N,20,H,W] b, float16[N,20,H,W] c) {
+        scaled = DequantizeLinear<axis=0>(codes, scales, zeros)  widened = Cast<to=1>(halves)
+        a = Conv<%s>(x, scaled)  b = Conv<%s>(x, widened)  c = Conv<%s>(h, halves) }"""
+    shape = (20, width, 3, 3)
+    weights = {"codes": codes(rng, np.uint8, *shape), "zeros": codes(rng, np.uint8, 20), "scales": normal(rng, 20)}
+    text = text.replace("%s", f"group={20 // width}, pads=[1,1,1,1]")
+    model = parse_model(text, halves=normal(rng, *shape, dtype=np.float16), **weights)
+    compiled = Compiled(model, target, emulated=() if target.converts_float16 else ("Cast", "Conv"))
+    for x in images(rng, 20, 2)[:3]:
+        compiled.check({"x": x, "h": x.astype(np.float16)}, tolerance=3e-5)
+
+
 TRANSPOSED = {
     "upsampling": ((17, 19, 8), {"strides": [4], "pads": [2, 2]}),
     "grouped": ((6, 5, 3, 2), {"group": 2, "strides": [2, 3], "dilations": [2, 1], "output_padding": [1, 2]}),
