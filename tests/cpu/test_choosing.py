@@ -91,6 +91,14 @@ def test_grid_sample(target, rng, mode, padding, corners, channels):
         compiled.check({"x": normal(rng, batch, channels, *image), "grid": grid})
 
 
+def test_a_nan_at_the_edge_does_not_reach_the_padding_of_zeros(target):
+    text = "g (float[1,1,2,2] x, float[1,1,3,2] grid) => (float[1,1,1,3] y) { y = GridSample(x, grid) }"
+    compiled = Compiled(parse_model(text), target)
+    feed = {"x": np.float32([[[[1, np.inf], [3, np.nan]]]]), "grid": np.float32([[[[5, 5], [5, -5], [-1, 0]]]])}
+    for (y,) in compiled.run(feed), compiled.expected(feed):
+        assert y.ravel().tolist() == [0, 0, 1]
+
+
 @pytest.mark.parametrize(("centred", "limits"), [(0, ", most, overlap, least"), (1, ", most, overlap"), (0, "")])
 def test_suppression_and_what_reads_it(target, rng, centred, limits):
     text = f"""g (float[N,B,4] boxes, float[N,C,B] scores, int64 most, float least) => (int64[K,3] kept, float[K] y) {{

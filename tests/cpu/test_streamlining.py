@@ -68,6 +68,14 @@ def test_a_formula_of_one_byte_is_the_same_from_a_table(target, element, dtype):
         compiled.check({"x": np.arange(size).astype(dtype)})
 
 
+def test_a_byte_that_is_read_twice_is_one_argument_of_a_table(target):
+    text = """g (uint8[N] x) => (uint8[N] y) {
+        a = DequantizeLinear(x, s, z)  b = Sigmoid(a)  c = Mul(a, b)  q = QuantizeLinear(c, t, z)
+        d = DequantizeLinear(q, t, z)  e = Tanh(d)  f = Add(e, a)  y = QuantizeLinear(f, s, z) }"""
+    model = parse_model(text, s=np.float32(0.021), t=np.float32(0.033), z=np.uint8(7))
+    Compiled(model, target).check({"x": np.arange(256, dtype=np.uint8)})
+
+
 @pytest.mark.parametrize("follows", ["Conv(x, w)", "Relu(x)"])
 def test_group_normalization_as_pytorch_spells_it(target, rng, follows):
     text = f"""g (float[N,18,H,W] x) => (float[N,18,H,W] y) {{

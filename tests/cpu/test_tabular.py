@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 from foxfire import Status
 from tests.support.cpu import OTHER_TARGETS, Compiled, assert_compiles, normal, spoiled
-from tests.support.graphs import node_model, refused
+from tests.support.graphs import node_model, refused, run_model
 
 FEATURES = 19
 ROW_COUNTS = (0, 1, 37)
@@ -134,6 +134,13 @@ def test_support_vector_regressors(target, rng, kernel, vectors, one_class):
     attributes = machine(rng, kernel, vectors) | {"coefficients": numbers(rng, vectors), "rho": [0.25]}
     attributes |= {"n_supports": vectors, "one_class": one_class}
     check_rows(rng, Compiled(model_of("SVMRegressor", attributes), target))
+
+
+def test_an_infinite_feature_is_like_no_support_vector():
+    attributes = {"kernel_type": "RBF", "kernel_params": [0.5, 0.0, 0.0], "support_vectors": [1.0, 0.0] * 2}
+    attributes |= {"n_supports": 1, "coefficients": [2.0], "rho": [0.25]}
+    model, feed = node_model("SVMRegressor", [np.float32([[np.inf, 1, 2, 3]])], attributes, domain="ai.onnx.ml")
+    assert run_model(model, feed)[0].tolist() == [[0.25]]
 
 
 def classifier(rng, kernel, counts, has_probabilities):

@@ -69,7 +69,7 @@ def has_mild_mask(attention: ir.Node) -> bool:
 
 
 def _producer(value: ir.Value | None, batch: TextBatch) -> ir.Node:
-    node = value and value.producer()
+    node = value.producer() if value else None
     if node is None or node.domain or not batch.shapes.has_rule(node):
         raise _UnboundedError
     return node
@@ -90,7 +90,7 @@ def _longest_head(value: ir.Value | None, batch: TextBatch) -> float:
 
 
 def _weights(value: ir.Value | None, *ranks: int) -> Array:
-    tensor = value and value.const_value
+    tensor = value.const_value if value else None
     if tensor is None or len(tensor.shape) not in ranks or not tensor.dtype.is_floating_point():
         raise _UnboundedError
     return tensor.numpy().astype(np.float64)
@@ -127,7 +127,7 @@ def _ellipsoid(value: ir.Value | None, batch: TextBatch, steps: int) -> _Ellipso
             axes, centre = of(x)
             return _Ellipsoid(axes, centre + by_column(addend))
         case "Split" if axis in (-1, len(shape) - 1):
-            sizes = [batch.shape(part)[-1] for part in node.outputs[: value and value.index()]]
+            sizes = [batch.shape(part)[-1] for part in node.outputs[: node.outputs.index(value)]]
             if isinstance(start := sum(sizes), int):
                 return of(first).columns(start, width)
         case "Reshape" | "Squeeze" | "Unsqueeze" if batch.shape(first)[-1:] == (width,):

@@ -20,7 +20,7 @@ from foxfire.operators.numeric.linalg import matmul
 from foxfire.operators.record import MICROSOFT, operator
 from foxfire.operators.traits import Role, Trait
 
-# Along one axis, the pixels that each position is made of, and their weights.
+# Along one axis, the pixels that each position is made of, and their weights. Padding of zeros is pixel -1.
 Taps: TypeAlias = list[tuple[Array, Array]]
 
 FAR = 2.0**40  # Outside any image, and safe to convert to an integer.
@@ -39,7 +39,8 @@ def _taps(position: Array, size: int, mode: str = "linear", padding: str = "zero
             index %= period
             index = np.minimum(index, period - index - (not align_corners))
         inside = np.clip(index, 0, size - 1)
-        taps.append((inside, weight * (inside == index) if padding == "zeros" else weight))
+        is_read = (inside == index) | (padding != "zeros")
+        taps.append((np.where(is_read, inside, -1), weight * is_read))
     return taps
 
 
@@ -67,10 +68,14 @@ def _pixels(x: Array) -> Array:
 def _corners(pixels: Array, sizes: Sequence[int], images: Array, axes: Sequence[Taps]) -> Iterator[Array]:
     """The terms [..., channel] whose sum is the interpolated value."""
     for corner in itertools.product(*axes):
-        rows, weight = images, np.ones((), corner[0][1].dtype)
+        rows, weight, is_padding = images, np.ones((), corner[0][1].dtype), np.zeros((), bool)
         for size, (index, factor) in zip(sizes, corner, strict=True):
-            rows, weight = rows * size + index, weight * factor
-        yield pixels.take(rows, 0) * weight[..., None]
+            rows, weight = rows * size + np.maximum(index, 0), weight * factor
+            is_padding = is_padding | (index < 0)
+        taken = pixels.take(rows, 0)
+        if taken.dtype.kind in "fc":  # A weight of zero would not hide a NaN.
+            taken[np.broadcast_to(is_padding, rows.shape)] = 0
+        yield taken * weight[..., None]
 
 
 def grid_sample(

@@ -140,7 +140,8 @@ class Similarity:
         products = _products(x, self.vectors)
         if self.kind == "RBF":
             own = np.square(as_rows(x), dtype=np.float64).sum(1, keepdims=True)
-            return np.exp(-self.gamma * np.maximum(own - 2 * products + np.square(self.vectors).sum(1), 0))
+            distances = np.where(np.isinf(own), own, own - 2 * products + np.square(self.vectors).sum(1))
+            return np.exp(-self.gamma * np.maximum(distances, 0))
         if self.kind == "LINEAR":
             return products
         scaled = self.gamma * products + self.offset

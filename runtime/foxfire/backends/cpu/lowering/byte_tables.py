@@ -51,7 +51,8 @@ def with_byte_tables(term: Term, emitter: Emitter, target: Target) -> Term:
     has_data = any(part.op == "source" or (part.op == "load" and not _is_one_number(part.detail)) for part in parts)
     if not has_data or sum(part.dtype in BYTES for part in parts) < 2:
         return term
-    arguments, named = _arguments(term), {_identity(part): part for part in parts}
+    # Several terms may load one byte, and only the first comes before all that is made of it.
+    arguments, named = _arguments(term), {_identity(part): part for part in reversed(parts)}
     rebuilt: dict[Term, Term] = {}
 
     def tabulated(part: Term, argument: Hashable) -> Term | None:

@@ -25,7 +25,7 @@ def _reflected(index: Term, size: Dim, align_corners: int) -> Term:
 
 
 def _taps(site: LoweringSite, unit: View, size: Dim, mode: str) -> list[tuple[Term, Term]]:
-    """Along one axis, the index and weight of each pixel that a point is made of."""
+    """Along one axis, the index and weight of each pixel that a point is made of. Padding of zeros is -1."""
     emitter, align_corners, padding = site.emitter, site.attribute("align_corners", 0), site.attribute("padding_mode")
     shifted = load(emitter.copy(unit, range(unit.rank), "float32")) + 1
     if align_corners:
@@ -39,7 +39,7 @@ def _taps(site: LoweringSite, unit: View, size: Dim, mode: str) -> list[tuple[Te
         index = first.cast("int64") + offset
         index = _reflected(index, size, align_corners) if padding == "reflection" else index
         inside = apply("min", apply("max", index, 0), size_term(size - 1, "int64"))
-        weight = weight * apply("equal", inside, index).cast("float32") if padding in (None, "zeros") else weight
+        inside = where(apply("equal", inside, index), index, -1) if padding in (None, "zeros") else inside
         stored = (emitter.compute(each, unit.shape, range(unit.rank)) for each in (inside, weight))
         at, share = (load(each.split(0, unit.shape[0], 1)) for each in stored)
         taps.append((at, share))
@@ -61,7 +61,10 @@ def grid_sample(site: LoweringSite) -> Fusible:
         terms = []
         for corner in itertools.product(*axes):
             indices, weights = zip(*corner, strict=True)
-            terms.append(look_up(x, dict(enumerate(indices, 2))).widened() * functools.reduce(operator.mul, weights))
+            pixel = look_up(x, dict(enumerate(indices, 2))).widened()
+            if site.attribute("padding_mode", "zeros") == "zeros":  # A weight of zero would not hide a NaN.
+                pixel = where(functools.reduce(operator.or_, indices) < 0, 0, pixel)
+            terms.append(pixel * functools.reduce(operator.mul, weights))
         return functools.reduce(operator.add, terms)
 
     return Fusible(build, inlines=())
