@@ -231,11 +231,11 @@ def test_a_client_that_leaves_ends_its_generations(client, server):
     wait_until(lambda: server.metric("nv_inference_request_failure", model="reciter", reason="CANCELED"))
     # An unload waits for every generation, and the counters go on after a reload.
     assert server.request("POST", "/v2/repository/models/reciter/load", {}, AUTHORIZED).status == 200
-    assert tokens() - before < CONTEXT - 1
+    assert 0 < tokens() - before < CONTEXT - 1
 
 
 def test_unloading_lets_a_generation_finish(client, server):
-    with client.completions.create(**ENDLESS | {"model": "reciter", "max_tokens": 100}) as stream:
+    with client.completions.create(**ENDLESS | {"max_tokens": 100}) as stream:
         first = next(stream)
         assert server.request("POST", "/v2/repository/models/reciter/unload", {}, AUTHORIZED).status == 200
         assert "".join(chunk.choices[0].text for chunk in (first, *stream)) == "." * 100

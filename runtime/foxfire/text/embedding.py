@@ -1,6 +1,7 @@
 """One vector for each text, as sentence-transformers defines it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,11 @@ class Embedder:
         if self._default_prompt not in (None, *prompts):
             raise bad_file(config.name, f"default_prompt_name {self._default_prompt!r} is not among its prompts")
         self._kept_dimensions = config.size("truncate_dim")
+
+    @cached_property
+    def dimensions(self) -> int:
+        """Found by embedding one token, since a graph need not declare it."""
+        return self.embed([[0]]).vectors.shape[1]
 
     def embed(
         self,

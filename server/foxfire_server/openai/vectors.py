@@ -36,11 +36,11 @@ def embeddings(models: TextModels, fields: Fields, visit: Visit) -> Answer:
             raise fields.invalid("encoding_format", "float or base64", encoding)
         prompt_name, truncate = fields.optional("prompt_name", str), bool(fields.optional("truncate", bool))
         fields.finish(idle=["user"])
+        if dimensions is not None and dimensions != embedder.dimensions:
+            message = f"'dimensions' is not supported other than as the model's own {embedder.dimensions}"
+            raise FieldError("dimensions", message, "unsupported_parameter")
         work = Work(model, visit, len(texts))
         vectors, tokens = embedder.embed(texts, prompt_name=prompt_name, truncate=truncate, run_call=work.run)
-    if dimensions not in (None, vectors.shape[1]):
-        message = f"'dimensions' is not supported other than as the model's own {vectors.shape[1]}"
-        raise FieldError("dimensions", message, "unsupported_parameter")
     _check_finite(vectors, name)
     head = dump({"object": "list", "model": name, "usage": _usage(tokens)})[:-1] + b',"data":['
     steps = _entries(vectors, encoding)

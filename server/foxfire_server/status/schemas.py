@@ -74,7 +74,7 @@ SCHEMAS: dict[str, Schema] = {
     "Embeddings": _fields(
         {"data": listed(_fields({"index": WHOLE, "embedding": _either(listed(NUMBER), TEXT)})), "usage": _USAGE}
     ),
-    "RerankRequest": _fields({"model": TEXT, "query": TEXT, "documents": listed(_either(TEXT, OBJECT))}, top_n=WHOLE),
+    "RerankRequest": _fields({"query": TEXT, "documents": listed(_either(TEXT, OBJECT))}, model=TEXT, top_n=WHOLE),
     "Ranking": _fields({"results": listed(_fields({"index": WHOLE, "relevance_score": NUMBER}))}),
     "CompletionRequest": _fields({"model": TEXT, "prompt": _TEXTS}, **_SAMPLING),
     "ChatRequest": _fields({"model": TEXT, "messages": listed(_MESSAGE)}, max_completion_tokens=WHOLE, **_SAMPLING),
