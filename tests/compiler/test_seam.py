@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from foxfire import Status, Support, Trace
+from foxfire import Status, Support, Trace, TraceLevel
 from foxfire.backends.cpu.codegen import operations
 from foxfire.compiler.ir.formulas import ITEM_SIZES, OPERATION_NAMES
 from foxfire.context import RunContext
@@ -56,7 +56,7 @@ def test_neutral_lowerings_run_on_the_device(body, compute):
 
 
 def test_nodes_are_fused_and_traced():
-    model, trace = Model("[scale] m = Mul(x, w) [soft] y = Softmax(m)"), Trace()
+    model, trace = Model("[scale] m = Mul(x, w) [soft] y = Softmax(m)"), Trace(TraceLevel.OPERATOR)
     model.run(X, trace)
     assert [span.args["nodes"] for span in trace.spans] == ["scale,soft"]
 

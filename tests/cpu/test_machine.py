@@ -96,7 +96,7 @@ def test_bodies_and_emulated_nodes_sit_between_native_steps():
     for rows, turns in [(3, 4), (1, 0), (0, 2)]:
         compiled.check({"x": normal(rng, rows, 5), "n": np.array(turns)})
     inputs = {"x": normal(rng, 2, 5), "n": np.array(1)}
-    compiled.run(inputs, RunContext(trace := foxfire.Trace()))
+    compiled.run(inputs, RunContext(trace := foxfire.Trace(foxfire.TraceLevel.OPERATOR)))
     assert any(span.args["op_type"] == "MatMul" and span.args["nodes"].count(",") for span in trace.spans)
 
 

@@ -44,7 +44,7 @@ def test_probes_and_metadata(server):
     assert (config["max_batch_size"], config["input"][0]["dims"]) == (8, [4])
     assert config["input"][0]["data_type"] == "TYPE_FP32"
     assert {"affine", "versioned"} < {each["name"] for each in get("/v2/models/stats")[1]["model_stats"]}
-    assert_refused(server.request("GET", "/v1/models"), 404, "no route '/v1/models'")
+    assert_refused(server.request("GET", "/v3/models"), 404, "no route '/v3/models'")
     assert_refused(server.request("GET", INFER), 405, "POST")
 
 
