@@ -87,6 +87,18 @@ def test_a_window_that_only_a_long_prompt_shows_is_not_lost(new_host, window, li
     assert list(decoder.start(prompt, max_tokens=1)) == Oracle(model).greedy(prompt, 1)
 
 
+@pytest.mark.parametrize("device", ["interpreter", "card"])
+def test_a_prompt_stays_whole_if_its_tokens_see_later_ones(new_host, device):
+    model = tiny_decoder(alibi=device == "interpreter")
+    (causal,) = (node for node in model.graph.node if "causal" in node.output)
+    causal.input[1] = "behind"
+    host, prompt, runs = new_host(device), prompt_of(290), []
+    decoder = Decoder(host, load(model), name="tiny")
+    host.add_observer(runs.append)
+    assert list(decoder.start(prompt, max_tokens=1)) == Oracle(model).greedy(prompt, 1)
+    assert len(runs) == 1
+
+
 def test_caches_may_be_of_another_type_outside(new_host):
     model, narrowed = (tiny_decoder("group query") for _ in range(2))
     graph = narrowed.graph

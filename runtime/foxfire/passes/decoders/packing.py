@@ -25,8 +25,8 @@ from foxfire.operators.kit.facts import Shapes
 from foxfire.passes import optimize
 from foxfire.passes.attention import FoundAttention, find_attentions
 from foxfire.passes.decoders.head import keep_all_positions, pick_before_head
-from foxfire.passes.decoders.probing import LONGEST_CONTEXT, OddMaskError, Probe, UnpackableError
-from foxfire.passes.decoders.sight import causal_reach, named_lengths
+from foxfire.passes.decoders.probing import LONGEST_CONTEXT, BiasedError, Probe, UnpackableError
+from foxfire.passes.decoders.sight import causal_reach, is_biased, named_lengths
 from foxfire.passes.decoders.splicing import Splicer
 from foxfire.passes.driver import is_operator
 
@@ -71,7 +71,7 @@ def pack_decoder(function: Function, interface: DecoderInterface, context_limit:
     tables = [_table_rows(found.cos) for found in attentions if found.cos is not None]
     limit = min(filter(None, (context_limit, interface.position_limit, *tables, LONGEST_CONTEXT)))
     probes = [Probe(function, shapes, interface, *lengths) for lengths in _probed_lengths(limit)]
-    reaches = _reaches(function, shapes, interface, attentions, probes)
+    reaches, has_bias = _reaches(function, shapes, interface, attentions, probes)
     counters = dict(_position_counters(function, shapes, probes))
     whole_tables = dict(_sliced_tables(counters, probes))
 
@@ -98,6 +98,8 @@ def pack_decoder(function: Function, interface: DecoderInterface, context_limit:
 
     packed = _only(function, inputs, next(value for value in graph.outputs if value.name == interface.logits))
     _check_tokens_apart(packed, layers)
+    if has_bias:
+        raise BiasedError("a bias is added to its attention's scores")
     _keep_last_tokens(packed)
     names = PackedInputs(*(str(value.name) for value in inputs))
     return PackedDecoder(publish(packed.model, {}), names, page_floats, limit)
@@ -183,8 +185,8 @@ def _reaches(
     interface: DecoderInterface,
     attentions: Sequence[FoundAttention],
     probes: Sequence[Probe],
-) -> list[int]:
-    """Each attention's `causal_reach`, which must also hold around every length that a mask is computed from."""
+) -> tuple[list[int], bool]:
+    """Each attention's `causal_reach`, and whether any is biased, also around each length that a mask comes from."""
     # The branch for a past, or a whole model, may have been traced for one token, and so have no causal mask.
     is_for_one = interface.takes_one_token or interface.named(Meaning.HAS_PAST)
     limit = max(probe.total for probe in probes)
@@ -197,8 +199,8 @@ def _reaches(
     reaches = [causal_reach(found, tried) for found in attentions]
     for length in named - {reach + offset for reach in reaches for offset in range(3)}:
         if length > _LONGEST_PROMPT and not is_for_one:
-            raise OddMaskError(f"a mask may change in a prompt of over {length} tokens")
-    return reaches
+            raise UnpackableError(f"a mask may change in a prompt of over {length} tokens")
+    return reaches, any(is_biased(found, tried) for found in attentions)
 
 
 def _position_counters(

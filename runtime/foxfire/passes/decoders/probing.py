@@ -25,8 +25,8 @@ class UnpackableError(Exception):
     """Why a packed decoder is not known to give the same answers."""
 
 
-class OddMaskError(UnpackableError):
-    """What a token sees may even depend on how its prompt is split."""
+class BiasedError(UnpackableError):
+    """All that is against it is a bias on the scores, such as ALiBi. No token knows of a later one."""
 
 
 class Probe:

@@ -11,7 +11,7 @@ from foxfire.graph.function import Function
 from foxfire.host.manager import HostManager
 from foxfire.host.placing.plan import parse_plan
 from foxfire.passes.decoders.packing import pack_decoder
-from foxfire.passes.decoders.probing import OddMaskError, UnpackableError
+from foxfire.passes.decoders.probing import BiasedError, UnpackableError
 from foxfire.passes.decoders.recoding import recoding_length
 from foxfire.text.decoding.caches import Caches
 from foxfire.text.decoding.carried import CarriedCaches
@@ -31,18 +31,21 @@ def load_caches(
 ) -> Caches:
     """The options are those of `HostManager.add`."""
     recodes_at = recoding_length(function, interface, config)
+    packed = None
     try:
         if recodes_at is not None and recodes_at <= (context_limit or recodes_at):
             raise UnpackableError(f"its positions are coded differently from {recodes_at} tokens on")
+        packed = pack_decoder(function, interface, context_limit)
         if parse_plan(options["plan"]).partitions:
             raise UnpackableError("its plan names nodes")
         if any(device.memory is not HOST_MEMORY for device in host.devices):
             raise UnpackableError("a device has a memory of its own")
-        return PagedCaches(host, pack_decoder(function, interface, context_limit), **options)
+        return PagedCaches(host, packed, **options)
     except (UnpackableError, FoxfireError) as error:
         if isinstance(error, FoxfireError) and not error.status.name.startswith("UNSUPPORTED"):
             raise
-        if isinstance(error, OddMaskError):
+        # Only packing shows that no token's result depends on a later one.
+        if packed is None and not isinstance(error, BiasedError):
             interface = dataclasses.replace(interface, takes_chunks=False)
         _log.info("model %r generates with its own cache, which is slower: %s", options["name"], error)
     return CarriedCaches(host, function, interface, recodes_at, **options)
