@@ -189,6 +189,13 @@ def test_the_compatibility_check(server):
     assert_refused(check(b"<html>Not found</html>"), 400, "HTML")
 
 
+def test_too_long_a_file_name_has_tritons_answer_and_is_no_server_fault(server, name):
+    key = "file:" + "A" * 256
+    reply = server.request("POST", f"/v2/repository/models/{name}/load", {"parameters": {key: "YQ=="}})
+    assert_refused(reply, 500, "failed to poll from model repository", "255")
+    assert [each["level"] for each in server.events("request failed") if "failed to poll" in each["error"]] == ["debug"]
+
+
 def test_upload_and_unload(server, name):
     def post(action, **values):
         return server.request("POST", f"/v2/repository/models/{name}/{action}", {"parameters": values})

@@ -35,6 +35,10 @@ _CODES = {
 }
 
 
+class AnsweredAsInternalError(FoxfireError):
+    """A client's mistake for which Triton's clients expect the code of a server's fault. The log knows better."""
+
+
 def grpc_code(error: FoxfireError) -> grpc.StatusCode:
     return _codes(error)[0]
 
@@ -44,6 +48,8 @@ def http_code(error: FoxfireError) -> int:
 
 
 def _codes(error: FoxfireError) -> tuple[grpc.StatusCode, int]:
+    if isinstance(error, AnsweredAsInternalError):
+        return _CODES[Status.INTERNAL_ERROR]
     return _UNAUTHENTICATED if isinstance(error, UnauthenticatedError) else _CODES.get(error.status, _BAD_REQUEST)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
+from foxfire_server.door.codes import AnsweredAsInternalError
 from foxfire_server.door.entrance import Door
 from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference.diagnostics import LogSettings, TraceSettings, TraceValues
@@ -97,7 +98,7 @@ class OpenInferenceCalls:
                 continue
             if len(key.removeprefix("file:")) > _MAX_FILE_NAME:  # Triton's status and words, which its clients match.
                 cause = f"the name of an uploaded file has more than {_MAX_FILE_NAME} characters"
-                raise FoxfireError(Status.INTERNAL_ERROR, f"failed to poll from model repository: {cause}")
+                raise AnsweredAsInternalError(Status.INVALID_NAME, f"failed to poll from model repository: {cause}")
             if not self.door.settings.allow_uploads:
                 raise FoxfireError(Status.PERMISSION_DENIED, "uploads are off; start the server with --allow-uploads")
             if not (match := _UPLOAD.fullmatch(key)) or not isinstance(contents, bytes):
