@@ -1,6 +1,10 @@
 """The stock `openai` client against a server."""
 
+import html
+import json
 import os
+import re
+import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,7 +48,8 @@ def server(tmp_path_factory):
     folders["plain"] = {"model.onnx": reranker_files()["model.onnx"]}
     for name, files in folders.items():
         write(root / name, files)
-    with Server(root, "--device", "interpreter", "--pooling", "told=cls", "--load-token", "secret") as server:
+    options = ["--pooling", "told=cls", "--pooling", "tolld=cls", "--normalize", "owner/absent=true"]
+    with Server(root, "--device", "interpreter", *options, "--load-token", "secret") as server:
         yield server
 
 
@@ -61,6 +66,22 @@ def client(server):
 def assert_vectors(answer, expected):
     assert [each.index for each in answer.data] == list(range(len(expected)))
     np.testing.assert_allclose([each.embedding for each in answer.data], expected, atol=2e-5)
+
+
+def test_an_option_for_no_model_is_named(server):
+    assert [each["model"] for each in server.events("--pooling matches no model")] == ["tolld"]
+    assert [each["model"] for each in server.events("--normalize matches no model")] == ["owner/absent"]
+
+
+def test_the_status_page_shows_text_requests_that_work(server):
+    page = server.request("GET", "/", headers=AUTHORIZED).body.decode()
+    paths = {}
+    for command in re.findall("<pre>(curl [^<]*/v1/[^<]*)</pre>", page):
+        _, url, *_, body = shlex.split(html.unescape(command))
+        path = paths[json.loads(body)["model"]] = url.removeprefix(f"http://{server.http}")
+        assert server.request("POST", path, body.encode(), AUTHORIZED).status == 200
+    completers = dict.fromkeys(("babbler", "reciter"), "/v1/completions")
+    assert paths == completers | dict.fromkeys(("embedder", "told"), "/v1/embeddings") | {"reranker": "/v1/rerank"}
 
 
 def test_the_models(client):

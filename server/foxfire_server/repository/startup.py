@@ -11,6 +11,7 @@ from foxfire_server.door.logs import log
 from foxfire_server.repository import hub, layout
 from foxfire_server.repository.manager import Repository, log_failure, matches
 from foxfire_server.repository.recipes import unreadable
+from foxfire_server.repository.text import warn_of_unused_options
 from foxfire_server.settings import ServerSettings
 
 
@@ -33,6 +34,7 @@ class Startup:
             raise faults[0]
         if self._asks_for_models:
             self._warn_of_absent_models()
+        warn_of_unused_options(self._settings, self._known_names())
         self._loaded = True
 
     def obstacle(self) -> str | None:
@@ -64,6 +66,11 @@ class Startup:
                 self._lacking.append(path)
             return error
         return None
+
+    def _known_names(self) -> set[str]:
+        texts = [model.text for model in self._repository.serving() if model.text is not None]
+        names = {entry["name"] for entry in self._repository.states()}
+        return names.union(*((text.id, *text.aliases) for text in texts))
 
     def _warn_of_absent_models(self) -> None:
         names = list(dict.fromkeys(entry["name"] for entry in self._repository.index()))

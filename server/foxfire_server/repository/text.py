@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -88,6 +88,14 @@ def check_options(settings: ServerSettings) -> None:
     for option in settings.normalize:
         if _split(option)[1] not in _SWITCH:
             raise FoxfireError(Status.INVALID_PROPERTY, f"--normalize takes [MODEL=]true or false, got {option!r}")
+
+
+def warn_of_unused_options(settings: ServerSettings, names: Collection[str]) -> None:
+    """`names` are all that the models are known by. It is no error, since a model may still come."""
+    for flag, options in (("--pooling", settings.pooling), ("--normalize", settings.normalize)):
+        for model, _ in map(_split, options):
+            if model and model not in names:
+                log(f"{flag} matches no model", logging.WARNING, model=model, models=" ".join(sorted(names)[:20]))
 
 
 def _split(option: str) -> tuple[str, str]:
