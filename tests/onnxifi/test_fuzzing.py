@@ -74,6 +74,10 @@ def scalar_for(field, old, rng):
     return rng.choice(choices.get(field.type, NUMBERS))
 
 
+def holds_messages(map_field):
+    return map_field.message_type.fields_by_name["value"].message_type is not None
+
+
 def mutate_field(message, rng):
     """Set, clear, repeat or drop one field of one message in the tree."""
     target = rng.choice([each for each in messages_in(message) if each.DESCRIPTOR.fields] or [None])
@@ -84,6 +88,8 @@ def mutate_field(message, rng):
     try:
         if rng.random() < 0.15:
             target.ClearField(field.name)
+        elif field.message_type and field.message_type.GetOptions().map_entry and holds_messages(field):
+            mutate_field(value[rng.choice(TEXTS)], rng)
         elif field.message_type and field.message_type.GetOptions().map_entry:
             value[rng.choice(NUMBERS)] = rng.choice(NUMBERS)
         elif field.message_type and field.is_repeated:
