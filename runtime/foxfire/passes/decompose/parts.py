@@ -11,9 +11,9 @@ from foxfire.errors import FoxfireError
 from foxfire.graph.building import Builder
 from foxfire.graph.symbolic import Dim
 from foxfire.operators.calling import prepare
+from foxfire.operators.record import MICROSOFT
 from foxfire.passes.driver import Replacement, Rewriter, Rule, is_used, with_inputs
 
-MICROSOFT = "com.microsoft"
 RULES: list[Rule] = []
 # These go first, so that the others meet only float32.
 WIDENINGS: list[Rule] = []

@@ -14,9 +14,9 @@ from foxfire.graph.function import origins
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, product
 from foxfire.operators.glow.tables import KINDS
 from foxfire.operators.kit.parameters import axes_of
+from foxfire.operators.record import FOXFIRE
 from foxfire.operators.traits import Role
 
-_DOMAIN = "ai.foxfire"
 _INDICES = ("int32", "int64")
 # Some microseconds of work. Each chunk starts with nothing fetched ahead.
 _CHUNK_ELEMENTS = 1 << 16
@@ -81,7 +81,7 @@ def _look_up(site: CpuSite, table: Table, rounds: bool) -> list[View]:
     return _sum(site, lookup, edges.address, bags, count, product(entry))
 
 
-@lowers("SparseLengthsSum SparseLengthsWeightedSum EmbeddingBag", "floats; rows of a fixed length", _DOMAIN)
+@lowers("SparseLengthsSum SparseLengthsWeightedSum EmbeddingBag", "floats; rows of a fixed length", FOXFIRE)
 def float_lookup(site: CpuSite) -> Standalone:
     site.require_types(FLOATS)
     site.require_types([site.dtype()], _weights(site) or 0)
@@ -97,7 +97,7 @@ def _check_coded_lookup(site: CpuSite) -> tuple[Dim, bool]:
     return _check_lookup(site), site.out_dtype == "float16" and bool(site.attribute("use_fp16_accumulation"))
 
 
-@lowers("RowwiseQuantizedSparseLengthsWeightedSum", "rows of a fixed length", _DOMAIN)
+@lowers("RowwiseQuantizedSparseLengthsWeightedSum", "rows of a fixed length", FOXFIRE)
 def rowwise_lookup(site: CpuSite) -> Standalone:
     def emit() -> list[View]:
         coding = (_column(site.emitter, site.view(index)) for index in (1, 2))
@@ -111,9 +111,9 @@ def rowwise_lookup(site: CpuSite) -> Standalone:
 @lowers(
     "FusedRowwiseQuantizedSparseLengthsSum FusedRowwiseQuantizedSparseLengthsWeightedSum",
     "rows of a fixed length",
-    _DOMAIN,
+    FOXFIRE,
 )
-@lowers("EmbeddingBagByteRowwiseOffsets", "rows of a fixed length", _DOMAIN)
+@lowers("EmbeddingBagByteRowwiseOffsets", "rows of a fixed length", FOXFIRE)
 def fused_lookup(site: CpuSite) -> Standalone:
     def emit() -> list[View]:
         rows = _matrix(site.emitter, site.view())
