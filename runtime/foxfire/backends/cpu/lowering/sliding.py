@@ -9,10 +9,11 @@ from foxfire.backends.cpu.codegen.sweep import Tiling
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
 from foxfire.backends.cpu.lowering.site import CpuSite
-from foxfire.backends.cpu.lowering.windows import CHUNK_VALUES, channels_last, last_order, window_axes, window_rows
+from foxfire.backends.cpu.lowering.windows import CHUNK_VALUES, window_axes, window_rows
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.site import Finish
+from foxfire.compiler.lower.windows import channels_last, last_order
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Dim, product
 from foxfire.operators.kit.parameters import Window

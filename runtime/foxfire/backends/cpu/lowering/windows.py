@@ -1,6 +1,5 @@
 """What convolutions and pools share: images are [batch, *spatial, channel] inside their kernels."""
 
-import math
 from collections.abc import Sequence
 
 from foxfire.backends.cpu.codegen.channelwise import channelwise, wide_pool
@@ -13,39 +12,12 @@ from foxfire.backends.cpu.machine.calls import Fixed
 from foxfire.compiler.ir.constants import filled
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
-from foxfire.compiler.lower.site import Finish, require
+from foxfire.compiler.lower.site import Finish
+from foxfire.compiler.lower.windows import channels_last, last_order
 from foxfire.graph.symbolic import Dim, maximum, minimum, product
-from foxfire.operators.kit.parameters import Window, window
+from foxfire.operators.kit.parameters import Window
 
-# A chunk's table has an address for each tap of each row.
-_MAX_TAPS = 4096
 CHUNK_VALUES = 1 << 18
-
-
-def last_order(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def channels_last(view: View) -> View:
-    return view.permute(last_order(view.rank))
-
-
-def by_group(view: View, groups: int) -> View:
-    """From [batch, channel, *spatial] to [group, batch, *spatial, channel]."""
-    return view.split(1, groups, view.shape[1] // groups).permute([1, 0, *range(3, view.rank + 1), 2])
-
-
-def fixed_window(site: CpuSite, most_taps: float = _MAX_TAPS) -> Window:
-    found = window(site.node, site.shapes)
-    site.pin(site.shape()[1])  # Some exporters leave even the channels of an image free.
-    sizes = (*found.kernel, site.shape()[1], site.out_shape[1])
-    require(all(isinstance(each, int) and each > 0 for each in sizes), "a fixed window and number of channels")
-    require(math.prod(found.kernel) <= most_taps, f"a window of at most {most_taps} elements")  # type: ignore[operator]
-    amounts = [
-        each for each in (*found.kernel, *found.strides, *found.dilations, *found.begins) if isinstance(each, int)
-    ]
-    require(max(amounts) < 1 << 31, "a window, strides and pads below 2^31")
-    return found
 
 
 def window_axes(image: View, found: Window, outputs: Sequence[Dim]) -> list[WindowAxis]:

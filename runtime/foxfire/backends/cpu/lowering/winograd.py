@@ -14,12 +14,13 @@ from foxfire.backends.cpu.lowering import products
 from foxfire.backends.cpu.lowering.emitter import Scratch, chunk_count
 from foxfire.backends.cpu.lowering.site import CpuSite
 from foxfire.backends.cpu.lowering.weights import Matrices, as_panels
-from foxfire.backends.cpu.lowering.windows import by_group, window_axes, window_rows
+from foxfire.backends.cpu.lowering.windows import window_axes, window_rows
 from foxfire.backends.cpu.machine.calls import Fixed
 from foxfire.backends.cpu.machine.memory import ALIGNMENT
 from foxfire.compiler.ir.constants import constant_view, reader
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.windows import by_group
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import ceil_div, maximum, minimum, product
 from foxfire.operators.kit.facts import Shapes

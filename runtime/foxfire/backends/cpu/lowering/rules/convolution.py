@@ -9,21 +9,14 @@ from foxfire.backends.cpu.lowering.products import emit_product, matrix_rows
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.lowering.sliding import MAX_UNROLLED, emit_sliding, rotated, unrotated
 from foxfire.backends.cpu.lowering.weights import Matrices
-from foxfire.backends.cpu.lowering.windows import (
-    by_group,
-    channels_last,
-    emit_channelwise,
-    fixed_window,
-    last_order,
-    window_axes,
-    window_rows,
-)
+from foxfire.backends.cpu.lowering.windows import emit_channelwise, window_axes, window_rows
 from foxfire.backends.cpu.machine.calls import Fixed
 from foxfire.compiler.ir.constants import constant_view, filled, is_constant, reader, rearranged
 from foxfire.compiler.ir.terms import load, source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.rules.movement import padded
 from foxfire.compiler.lower.site import Anchor, Finish
+from foxfire.compiler.lower.windows import by_group, channels_last, fixed_window, last_order
 from foxfire.graph.symbolic import Dim, product
 from foxfire.operators.kit.parameters import Window
 from foxfire.operators.traits import Role
