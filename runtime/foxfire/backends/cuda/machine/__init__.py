@@ -1,0 +1,1 @@
+"""Compiles kernels and launches them, on a card or in simulation."""
