@@ -82,6 +82,13 @@ class _HostMemory(DeviceMemory):
 HOST_MEMORY: DeviceMemory = _HostMemory()
 
 
+def read_only(value: Value) -> Value:
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.setflags(write=False)
+    return [read_only(each) for each in value] if isinstance(value, list) else value
+
+
 def to_host(value: PlacedValue) -> Value:
     return value.memory.download(value) if isinstance(value, DeviceTensor) else value
 

@@ -6,7 +6,7 @@ from foxfire import FoxfireError, Status
 from foxfire.backends.interpreter import BoundNode
 from foxfire.context import RunContext
 from foxfire.dtypes import numpy_type
-from foxfire.graph.function import reads
+from foxfire.graph.function import place, reads
 from foxfire.graph.symbolic import compile_dims, symbols_of
 
 SHAPE_FAULTS = (Status.INVALID_SHAPE, Status.MISMATCHING_SHAPE)
@@ -36,7 +36,7 @@ def disagreements(function, shapes, feed, *, strict=False):
         if failed:
             # With nothing to compute, a kernel may not notice that its inputs disagree.
             if strict or (not failed[0].assumed and all(np.size(values[each]) for each in reads(node))):
-                yield f"needless: {failed[0].error(node, evaluate(failed[0].dims))}"
+                yield f"needless: {failed[0].error(place(node), evaluate(failed[0].dims))}"
             return
         values.update(zip(node.outputs, results, strict=True))
         for value, result in zip(node.outputs, results, strict=True):

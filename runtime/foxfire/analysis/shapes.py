@@ -14,8 +14,9 @@ import onnx_ir as ir
 from foxfire.analysis.element_types import element_type
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim, symbol, symbols_of
-from foxfire.operators.kit.facts import INTEGER_RANGES, Guard, Info, Shape, Shapes
+from foxfire.operators.kit.facts import INTEGER_RANGES, Info, Shape, Shapes
 from foxfire.operators.kit.shapes import OVERFLOW, Equalities, ShapeSite, UnknownError, replaced
 from foxfire.operators.record import operator_of
 

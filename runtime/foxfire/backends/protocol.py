@@ -1,16 +1,20 @@
 """What the host asks of a backend."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, Any, Protocol
 
 from foxfire.context import RunContext
 from foxfire.errors import Status
-from foxfire.graph.function import Function
 from foxfire.report import Support
 from foxfire.values import DeviceMemory
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from foxfire.graph.function import Function
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Runs a Function for a caller, who keeps the inputs and owns the outputs."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from foxfire.compiler.ir.buffers import Buffer, Imported
 from foxfire.compiler.ir.steps import Emulation, Export, LoweredGraph
-from foxfire.compiler.lower.emulation import emulate
 from foxfire.compiler.run.blas import blas_threads
 from foxfire.compiler.run.machine import UnplannedError
 from foxfire.compiler.run.resources import Resources
@@ -17,12 +17,15 @@ from foxfire.compiler.run.runner import Program
 from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
+from foxfire.forking import importing
 from foxfire.limits import check_tensor_size
-from foxfire.operators.calling import read_only
-from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
-from foxfire.values import HOST_MEMORY, DeviceTensor
+from foxfire.values import HOST_MEMORY, DeviceTensor, read_only
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from foxfire.graph.function import Function
 
 _CACHED_CHOICES = 16
 
@@ -63,6 +66,9 @@ class InterpretedFunction(_Runnable):
     """Runs every node's NumPy kernel. One that `reads_late` holds a weight only while it is used."""
 
     def __init__(self, function: Function, threads: int, *, reads_late: bool = False) -> None:
+        with importing():
+            from foxfire.compiler.lower.emulation import emulate
+
         program = Program(emulate(function.graph), function, None, reads_late=reads_late)
         super().__init__(function, program, threads, {})
 
@@ -79,7 +85,7 @@ class CompiledFunction(_Runnable):
         self._given, self._sources = given, _sources(lowered, function)
         threads = machine.host_threads if any(_may_use_blas(item.node) for item in emulated) else 0
         # Others' code must not be able to write to the caller's inputs, whichever outputs are asked for.
-        is_ours = not any(operator_of(item.node).has(Trait.OPAQUE) for item in emulated)
+        is_ours = not any(_has(item.node, Trait.OPAQUE) for item in emulated)
         new = {**self._sources, **_new_values(lowered, function)} if is_ours else {}
         super().__init__(function, Program(lowered, function, resources), threads, new)
 
@@ -108,8 +114,15 @@ class CompiledFunction(_Runnable):
         return results
 
 
+def _has(node: ir.Node, *traits: Trait) -> bool:
+    with importing():
+        from foxfire.operators.record import operator_of
+
+    return operator_of(node).has(*traits)
+
+
 def _may_use_blas(node: ir.Node) -> bool:
-    return not operator_of(node).has(Trait.MOVEMENT, Trait.ELEMENTWISE, Trait.CLERICAL)
+    return not _has(node, Trait.MOVEMENT, Trait.ELEMENTWISE, Trait.CLERICAL)
 
 
 def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
@@ -123,7 +136,7 @@ def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
 def _new_values(lowered: LoweredGraph, function: Function) -> dict[str, int]:
     """The slot of each output that a kernel is known to make afresh."""
     nodes = (item for item in lowered.items if isinstance(item, Emulation) and not item.bodies)
-    new = {slot for item in nodes if operator_of(item.node).has(Trait.CLERICAL) for slot in item.writes}
+    new = {slot for item in nodes if _has(item.node, Trait.CLERICAL) for slot in item.writes}
     return {spec.name: slot for spec, (slot, _) in zip(function.outputs, lowered.outputs, strict=True) if slot in new}
 
 

@@ -128,13 +128,6 @@ def _decode(attribute: ir.Attr) -> Any:
     return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
 
 
-def read_only(value: Value) -> Value:
-    if isinstance(value, np.ndarray):
-        value = value.view()
-        value.setflags(write=False)
-    return [read_only(each) for each in value] if isinstance(value, list) else value
-
-
 def _as_value(result: Any) -> Value:
     """NumPy returns a scalar where ONNX has a tensor of rank 0."""
     if result is None or isinstance(result, list | dict):

@@ -9,9 +9,9 @@ import onnx
 
 from foxfire.dtypes import type_code
 from foxfire.errors import FoxfireError, Status
-from foxfire.operators.calling import read_only
 from foxfire.operators.record import Kernel, find_operator, operator
 from foxfire.operators.traits import Trait
+from foxfire.values import read_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 

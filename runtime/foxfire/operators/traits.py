@@ -1,9 +1,13 @@
 """The words in which a record says what kind of operator it is, and what its inputs are for."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from enum import Enum, Flag, auto
+from typing import TYPE_CHECKING
 
-import onnx_ir as ir
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Trait(Flag):

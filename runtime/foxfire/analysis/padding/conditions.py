@@ -30,6 +30,9 @@ class Condition(Protocol):
         """`kept` is [row, position], and has something in every row."""
 
 
+Conditions = frozenset[Condition]
+
+
 @dataclass(frozen=True)
 class Picked:
     """The positions that are read from each row are kept."""

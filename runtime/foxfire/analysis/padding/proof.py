@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from foxfire.analysis.axes import flow
 from foxfire.analysis.padding.batches import BY_HEAD, LEADING, MERGED, TextBatch, is_attention, masks_of
-from foxfire.analysis.padding.conditions import Blanked, Condition, Hidden, Layout, Picked
+from foxfire.analysis.padding.conditions import Blanked, Condition, Conditions, Hidden, Layout, Picked
 from foxfire.analysis.padding.scores import WIDE_MARGIN, has_mild_mask, hiding_margin
 from foxfire.analysis.sources import element_sources
 from foxfire.graph.function import reads, small_constant, subgraphs
@@ -23,8 +23,6 @@ from foxfire.operators.kit.axes import Flow
 from foxfire.operators.kit.parameters import axes_of, slice_steps
 from foxfire.operators.record import inputs_with, is_repeatable, operator_of
 from foxfire.operators.traits import Role, Trait
-
-Conditions = frozenset[Condition]
 
 
 @dataclass(frozen=True)

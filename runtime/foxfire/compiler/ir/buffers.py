@@ -1,14 +1,17 @@
 """The memory that steps read and write, with sizes that are symbolic until a run."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, NamedTuple
 
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(eq=False)

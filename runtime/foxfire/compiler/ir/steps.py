@@ -4,15 +4,18 @@ Native steps work on Buffers. Emulated nodes, inputs and outputs are ordinary va
 the number of the node that an item is for; a conversion that several nodes share has none.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from foxfire.compiler.ir.buffers import Buffer, Imported
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim, Expr
-from foxfire.operators.kit.facts import Guard
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Label(NamedTuple):
@@ -78,7 +81,7 @@ class Emulation:
     reads: list[int]
     writes: list[int]
     readings: list[Reading]
-    bodies: "dict[ir.Graph, LoweredGraph]"
+    bodies: dict[ir.Graph, LoweredGraph]
 
 
 Item = Step | Check | Export | Emulation
@@ -97,7 +100,7 @@ class LoweredGraph:
     producers: list[list[int]] = field(default_factory=list)
     outputs: list[tuple[int, int | None]] = field(default_factory=list)
 
-    def all_graphs(self) -> "list[LoweredGraph]":
+    def all_graphs(self) -> list[LoweredGraph]:
         bodies = (body for item in self.items if isinstance(item, Emulation) for body in item.bodies.values())
         return [self, *(graph for body in bodies for graph in body.all_graphs())]
 

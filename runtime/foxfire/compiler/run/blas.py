@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from threadpoolctl import ThreadpoolController
+from foxfire.forking import importing
 
 
 class _Budget(NamedTuple):
@@ -22,6 +22,9 @@ _own_settings: list[int] = []
 
 @functools.cache
 def _libraries() -> list[Any]:
+    with importing():
+        from threadpoolctl import ThreadpoolController
+
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from foxfire.compiler.ir.steps import Check
 from foxfire.compiler.run.machine import UnplannedError
 from foxfire.errors import FoxfireError
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim, Expr, compile_dims, symbols_of
 from foxfire.limits import LIMITS, check_tensor_size
-from foxfire.operators.kit.facts import Guard
 
 
 class DimList:

@@ -1,25 +1,28 @@
 """Runs a lowered graph as a list of tasks over numbered slots. The interpreter's graphs have only emulated nodes."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, Any, Protocol
 
 from foxfire.compiler.ir.buffers import Buffer
 from foxfire.compiler.ir.steps import Emulation, Item, LoweredGraph, Reading, buffers_of, needed_items
-from foxfire.compiler.run.nodes import NodeCall
 from foxfire.compiler.run.resources import Resources
 from foxfire.compiler.run.state import NumberedReading, Picker, RunState, Sizes, picker
 from foxfire.compiler.run.stretch import Stretch
 from foxfire.context import RunContext
 from foxfire.dtypes import Value
-from foxfire.graph.function import Function
-from foxfire.operators.calling import read_only
+from foxfire.forking import importing
 from foxfire.tracing import TraceLevel
-from foxfire.values import HOST_MEMORY
+from foxfire.values import HOST_MEMORY, read_only
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from foxfire.graph.function import Function
 
 _CACHED_SCHEDULES = 16
 
@@ -39,6 +42,9 @@ def _numbered(readings: Iterable[Reading], resources: Resources | None) -> list[
 
 class _EmulatedNode:
     def __init__(self, item: Emulation, function: Function, resources: Resources | None) -> None:
+        with importing():
+            from foxfire.compiler.run.nodes import NodeCall
+
         self.reads, self.writes, self._readings = item.reads, item.writes, _numbered(item.readings, resources)
         self._name, self._span_args = item.label.name, item.label.span_args()
         download = resources.machine.download if resources and resources.machine.memory is not HOST_MEMORY else None

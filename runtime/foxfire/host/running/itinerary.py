@@ -1,14 +1,19 @@
 """A network's compiled partitions, and the way through them to a set of outputs."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from foxfire.backends.protocol import Executable
-from foxfire.graph.function import Function
 from foxfire.host.binder import Binder
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.running.skipping import PaddingSkipper
-from foxfire.passes.packing import PackedForm
+
+if TYPE_CHECKING:
+    from foxfire.graph.function import Function
+    from foxfire.passes.packing import PackedForm
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +29,7 @@ class CompiledPartition:
     @classmethod
     def compile(
         cls, index: int, function: Function, devices: Iterable[DeviceManager], packed: PackedForm | None = None
-    ) -> "CompiledPartition":
+    ) -> CompiledPartition:
         inputs, outputs = (tuple(spec.name for spec in specs) for specs in (function.inputs, function.outputs))
         executables = {device: device.backend.compile(packed.function if packed else function) for device in devices}
         if packed is not None:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.binder import Binder
-from foxfire.host.carried import StateSpec
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.running.batching import Batcher
 from foxfire.host.running.itinerary import CompiledPartition, Itinerary
 from foxfire.host.running.job import Job
 from foxfire.host.running.run import Run
 from foxfire.host.running.turns import Turns
+from foxfire.host.states import StateSpec
 
 _CACHED_ITINERARIES = 64
 _rank = operator.attrgetter("priority", "has_yielded", "id")

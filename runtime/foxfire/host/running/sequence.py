@@ -15,9 +15,9 @@ import numpy as np
 from foxfire.dtypes import Array, describe_tensor
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.binder import conform, list_names
-from foxfire.host.carried import StateSpec
 from foxfire.host.devices.device import DeviceManager
 from foxfire.host.running.itinerary import CompiledPartition
+from foxfire.host.states import StateSpec
 from foxfire.limits import LIMITS, check_tensor_size
 from foxfire.values import PlacedValue, Tensor, move, to_host, view_along
 

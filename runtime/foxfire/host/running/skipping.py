@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from foxfire.analysis.padding.recipe import Indices, Packing
 from foxfire.backends.protocol import Executable
 from foxfire.context import RunContext
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Expr, compile_dims
 from foxfire.limits import LIMITS
-from foxfire.passes.packing.recipe import Indices, Packing
 from foxfire.tracing import TraceLevel
 
 # With less padding than this, moving the tokens costs what skipping saves.

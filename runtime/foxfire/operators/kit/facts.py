@@ -1,14 +1,13 @@
 """What the analysis finds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.errors import FoxfireError, Status
+from foxfire.errors import FoxfireError
 from foxfire.graph.function import place
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim, Expr
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 
@@ -28,35 +27,6 @@ class Info(NamedTuple):
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     contents: tuple[Dim, ...] | None = None
-
-
-@dataclass(frozen=True)
-class Guard:
-    """A condition on `dim`. `message` has a `{}` for each of `dims`.
-
-    An assumption is `mild` if a model can break it and still answer only where the node's input is empty, or a size
-    passes 2**31. If breaking it only changes what Reshape fills in for its -1, `filler` is that axis.
-    """
-
-    dim: Dim
-    kind: Literal["zero", "nonnegative"]
-    status: Status
-    message: str
-    dims: tuple[Dim, ...] = ()
-    mild: bool = False
-    filler: int | None = None
-
-    @property
-    def assumed(self) -> bool:
-        """Whether only the analysis needs it: the operator may be legal without it, with other output shapes."""
-        return self.status == Status.UNSUPPORTED_SHAPE
-
-    def holds(self, value: int) -> bool:
-        return value == 0 if self.kind == "zero" else value >= 0
-
-    def error(self, node: ir.Node, values: Sequence[Dim]) -> FoxfireError:
-        """The refusal, given the values of `dims`."""
-        return FoxfireError(self.status, f"{place(node)}: {self.message.format(*values)}")
 
 
 class Shapes:
@@ -89,7 +59,7 @@ class Shapes:
         for node in self._graph:
             for guard in self.guards(node):
                 if isinstance(guard.dim, int) and not guard.assumed and not guard.holds(guard.dim):
-                    found.append((node, guard.error(node, guard.dims)))
+                    found.append((node, guard.error(place(node), guard.dims)))
                     break
         return found
 

@@ -11,8 +11,9 @@ from foxfire.dtypes import Array
 from foxfire.errors import Status
 from foxfire.graph import symbolic
 from foxfire.graph.function import small_constant
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim, Expr, product
-from foxfire.operators.kit.facts import INTEGER_RANGES, Guard, Info, Shape, Shapes
+from foxfire.operators.kit.facts import INTEGER_RANGES, Info, Shape, Shapes
 from foxfire.operators.kit.site import Site
 from foxfire.operators.traits import Role
 

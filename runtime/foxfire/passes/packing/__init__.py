@@ -10,14 +10,14 @@ from foxfire.analysis.padding.proof import Proof
 from foxfire.analysis.padding.scores import WIDE_MARGIN, hiding_margin
 from foxfire.graph.copying import copy_function
 from foxfire.graph.function import Function
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Expr, symbols_of
-from foxfire.operators.kit.facts import Guard, Shapes
+from foxfire.operators.kit.facts import Shapes
 from foxfire.passes.attention import FoundAttention, attention_at
 from foxfire.passes.attention.found import private
 from foxfire.passes.decompose import decompose
 from foxfire.passes.driver import Replacement, Rewriter
-from foxfire.passes.packing.joining import join
-from foxfire.passes.packing.recipe import PackedForm
+from foxfire.passes.packing.joining import PackedForm, join
 from foxfire.passes.simplifying import twins
 
 __all__ = ["PackedForm", "with_packed_form"]

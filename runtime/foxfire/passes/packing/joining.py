@@ -1,17 +1,25 @@
 """Puts the packed way into a copy of the model, beside its own."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from foxfire.analysis.padding.proof import Proof
+from foxfire.analysis.padding.recipe import Indices, Packing
 from foxfire.graph.copying import Copier, copy_function
 from foxfire.graph.function import Function, all_graphs, origins, publish, values_of
+from foxfire.graph.guards import Guard
 from foxfire.graph.names import Names
-from foxfire.operators.kit.facts import Guard
 from foxfire.passes.driver import unattached
 from foxfire.passes.packing.rebuilding import Rebuilder, op
-from foxfire.passes.packing.recipe import Indices, PackedForm, Packing
+
+
+class PackedForm(NamedTuple):
+    """`function` has the model's own inputs, nodes and outputs, and after them the packed way's."""
+
+    function: Function
+    packing: Packing
 
 
 def join(function: Function, proof: Proof, guards: Iterable[Guard]) -> PackedForm:

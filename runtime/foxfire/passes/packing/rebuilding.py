@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from foxfire.analysis.padding.conditions import Layout
 from foxfire.analysis.padding.proof import Proof, Spread, is_free_reshape
+from foxfire.analysis.padding.recipe import Indices
 from foxfire.graph.building import Builder
 from foxfire.graph.function import origins, reads, subgraphs
 from foxfire.graph.symbolic import Dim
 from foxfire.operators.record import PRIVATE, operator_of
 from foxfire.operators.traits import Trait
 from foxfire.passes.driver import with_inputs
-from foxfire.passes.packing.recipe import Indices
 
 op, private = Builder(23), Builder(1, PRIVATE)
 

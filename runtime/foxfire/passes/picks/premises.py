@@ -8,8 +8,9 @@ with weights follows, which refuses any other number, and so the assumption hold
 import onnx_ir as ir
 
 from foxfire.analysis.shapes import analyze
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim, Expr, operands_of, terms_of
-from foxfire.operators.kit.facts import Guard, Shapes
+from foxfire.operators.kit.facts import Shapes
 from foxfire.passes.driver import Rewriter, producer
 
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from foxfire.analysis.padding.proof import Conditions
-from foxfire.graph.function import Function
+from foxfire.analysis.padding.conditions import Conditions
+from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim
-from foxfire.operators.kit.facts import Guard
 
 _Each = TypeVar("_Each")
 
@@ -38,10 +37,3 @@ class Packing:
     witnesses: Mapping[str, str]
     sizes: tuple[Dim, Dim]
     guards: tuple[Guard, ...]
-
-
-class PackedForm(NamedTuple):
-    """`function` has the model's own inputs, nodes and outputs, and after them the packed way's."""
-
-    function: Function
-    packing: Packing
