@@ -1,4 +1,4 @@
-"""What a backend knows of the run that it computes: its trace, its cancellation and its share of memory."""
+"""What a backend knows of the run that it computes: its trace, its cancellation, its turn and its share of memory."""
 
 import ctypes
 from collections.abc import Callable
@@ -11,9 +11,13 @@ from foxfire.tracing import Trace
 class RunContext:
     """The state of one run that outlives a partition. Any thread may cancel it."""
 
+    # Whether the step under way is one that another run may start beside, once this one is asked to give way.
+    can_overlap = False
+
     def __init__(self, trace: Trace | None = None) -> None:
         self.trace = trace
         self.cancel_flag = ctypes.c_int32(0)  # Generated code reads this between chunks.
+        self.pause_flag = ctypes.c_int32(0)  # Set while it is asked to `give_way`.
         self.on_cancel: Callable[[], None] | None = None  # For a runtime that must be told instead.
         self._cause: FoxfireError | None = None
 
@@ -24,6 +28,16 @@ class RunContext:
             self.on_cancel()
 
     def raise_if_cancelled(self) -> None:
+        if self._cause is not None:
+            raise self._cause
+
+    def give_way(self) -> None:
+        """Wait until the run may go on, or is cancelled. Call it between steps, with no lock that another run needs."""
+        self.pause_flag.value = 0
+
+    def between_steps(self) -> None:
+        if self.pause_flag.value:
+            self.give_way()
         if self._cause is not None:
             raise self._cause
 

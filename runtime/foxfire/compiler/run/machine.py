@@ -51,7 +51,8 @@ class Prepared(ABC):
         """Run the steps in order, and return when they are done, when one fails, or soon after a cancellation.
 
         `addresses` has that of each buffer, by its number, and is lent to this call, which may write the reserved
-        words. Any thread may make the call.
+        words. Any thread may make the call. A launch that can be long calls `context.give_way()` between its steps
+        whenever `context.pause_flag` is set.
         """
 
 
