@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -13,8 +14,8 @@ from foxfire.compiler.ir.constants import constant_view, is_constant, reader, re
 from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.steps import Item, Label, Step
 from foxfire.compiler.ir.terms import Term, load
-from foxfire.compiler.ir.views import Shape, View
-from foxfire.graph.symbolic import product
+from foxfire.compiler.ir.views import Shape, View, collapse
+from foxfire.graph.symbolic import Dim, product
 
 _Made = TypeVar("_Made")
 
@@ -32,6 +33,20 @@ def main_order(term: Term, shape: Shape) -> list[int]:
         if typical(product(view.shape)) == typical(product(shape)) and not view.is_broadcast:
             return view.order()
     return list(range(len(shape)))
+
+
+def merged(term: Term, views: list[View], shape: Shape, parts: Sequence[Sequence[int]]) -> tuple[Term, list[View]]:
+    """Rearranges the term's views and `views`: the axes of each part in turn, in as few dimensions as can be."""
+    spread = {view: view.broadcast_to(shape) for view in (*term.views(), *views)}
+    dims: list[Dim] = []
+    strides: dict[View, list[Dim]] = {view: [] for view in spread}
+    for axes in parts:
+        own, runs = collapse([shape[a] for a in axes], [[view.strides[a] for a in axes] for view in spread.values()])
+        dims += own or [1]
+        for kept, each in zip(strides.values(), runs, strict=True):
+            kept += each or [0]
+    changed = {view: replace(view, shape=tuple(dims), strides=tuple(strides[view])) for view in spread}
+    return term.rearrange(changed.__getitem__), [changed[view] for view in views]
 
 
 class Emitter(ABC):

@@ -1,7 +1,6 @@
 """Makes steps of kernel calls, and cuts formulas and reductions into sweeps along rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from foxfire.backends.cpu.codegen.sweep import (
@@ -21,7 +20,7 @@ from foxfire.compiler.ir.buffers import Address, typical
 from foxfire.compiler.ir.formulas import REDUCTIONS, identity_of
 from foxfire.compiler.ir.terms import Term, constant, formula_of, load, source
 from foxfire.compiler.ir.views import Shape, View, collapse
-from foxfire.compiler.lower.emitter import Emitter, main_order, with_innermost
+from foxfire.compiler.lower.emitter import Emitter, main_order, merged, with_innermost
 from foxfire.graph.symbolic import Dim, ceil_div, if_zero, maximum, product
 
 # A few microseconds of work: well above the cost of claiming a chunk.
@@ -72,20 +71,6 @@ def make_sweep(term: Term, shape: Sequence[Dim], out: View | None, lanes: int) -
     return Sweep(formula, tuple(dims), tuple(built), result, shape[-1] % lanes == 0, is_short)
 
 
-def _merged(term: Term, views: list[View], shape: Shape, parts: Sequence[Sequence[int]]) -> tuple[Term, list[View]]:
-    """Rearranges the term's views and `views`: the axes of each part in turn, in as few dimensions as can be."""
-    spread = {view: view.broadcast_to(shape) for view in (*term.views(), *views)}
-    dims: list[Dim] = []
-    strides: dict[View, list[Dim]] = {view: [] for view in spread}
-    for axes in parts:
-        own, merged = collapse([shape[a] for a in axes], [[view.strides[a] for a in axes] for view in spread.values()])
-        dims += own or [1]
-        for kept, each in zip(strides.values(), merged, strict=True):
-            kept += each or [0]
-    changed = {view: replace(view, shape=tuple(dims), strides=tuple(strides[view])) for view in spread}
-    return term.rearrange(changed.__getitem__), [changed[view] for view in views]
-
-
 def _is_one_run(term: Term, shape: Shape, axes: Sequence[int]) -> bool:
     strides = [view.broadcast_to(shape).permute(axes).strides for view in term.views()]
     return len(collapse([shape[axis] for axis in axes], strides)[0]) == 1
@@ -109,7 +94,7 @@ class CpuEmitter(Emitter):
         return make_sweep(with_byte_tables(term, self, self.target), shape, out, self.target.lanes)
 
     def store(self, term: Term, out: View) -> View:
-        term, (flat,) = _merged(term, [out], out.shape, [out.order()])
+        term, (flat,) = merged(term, [out], out.shape, [out.order()])
         long_axes = [axis for axis, dim in enumerate(flat.shape) if typical(dim) >= _SHORT_ROW]
         if long_axes and long_axes[-1] != flat.rank - 1:
             order = with_innermost(range(flat.rank), long_axes[-1])
@@ -143,7 +128,7 @@ class CpuEmitter(Emitter):
         if moving[-1] in kept:
             self._reduce_down(op, term, shape, out, kept, reduced)
             return out
-        rows, (flat,) = _merged(term, [out], shape, [kept, reduced])
+        rows, (flat,) = merged(term, [out], shape, [kept, reduced])
         if len(reduced) == 1 or _is_one_run(term, shape, reduced):
             self.store_rows(Term(op, term.dtype, (rows,)), flat.shape, flat.slice(flat.rank - 1, 0, 1))
             return out

@@ -1,0 +1,56 @@
+"""Makes steps of kernel calls, and arranges the axes of formulas and reductions for their kernels."""
+
+from collections.abc import Sequence
+
+from foxfire.backends.cuda.codegen.elementwise import elementwise
+from foxfire.backends.cuda.codegen.rows import Rows, along_rows
+from foxfire.backends.cuda.machine.calls import Call
+from foxfire.compiler.ir.buffers import typical
+from foxfire.compiler.ir.terms import Term, load
+from foxfire.compiler.ir.views import Shape, View
+from foxfire.compiler.lower.emitter import Emitter, main_order, merged, with_innermost
+from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum
+
+# Enough programs to keep a large card busy, and the fewest strips that are worth one.
+_BUSY_PROGRAMS = 512
+_PART_STRIPS = 8
+
+
+def _parts(rows: Rows) -> Dim:
+    """Among how many programs to share a row. More than one takes a second step, so it must be likely to pay."""
+    height, columns = rows.block()
+    wanted = _BUSY_PROGRAMS // max(1, typical(ceil_div(rows.count, height)))
+    parts = maximum(1, minimum(wanted, rows.width // (columns * _PART_STRIPS)))
+    return parts if typical(parts) >= 4 else 1
+
+
+class CudaEmitter(Emitter):
+    def launch(self, call: Call, out: View) -> View:
+        self.add_step(call, call.buffers, out)
+        return out
+
+    def store(self, term: Term, out: View) -> View:
+        term, (flat,) = merged(term, [out], out.shape, [out.order()])
+        return self.launch(elementwise(term, flat), out)
+
+    def store_rows(self, term: Term, shape: Shape, out: View) -> View:
+        *kept, last = with_innermost(out.order(), out.rank - 1)
+        return self.launch(along_rows(term, Rows(shape, [last], kept), out), out)
+
+    def reduce(self, op: str, term: Term, shape: Shape, axes: Sequence[int]) -> View:
+        order = main_order(term, shape)
+        out = View.fresh(term.dtype, [1 if axis in axes else dim for axis, dim in enumerate(shape)], order)
+        moving = [axis for axis in order if shape[axis] != 1]
+        kept, reduced = ([axis for axis in moving if (axis in axes) is wanted] for wanted in (False, True))
+        if not reduced:
+            return self.store(term, out)
+        rows = Rows(shape, reduced, kept, is_strided=moving[-1] in kept)
+        parts = _parts(rows)
+        if parts == 1:
+            return self.launch(along_rows(Term(op, term.dtype, (term,)), rows, out), out)
+        wide = term.widened()
+        partial = View.fresh(wide.dtype, (parts, *out.shape), [0, *(axis + 1 for axis in order)])
+        self.launch(along_rows(Term(op, wide.dtype, (wide,)), rows, partial, parts), partial)
+        shares = Rows(partial.shape, [0], [axis + 1 for axis in kept], is_strided=bool(kept))
+        total = Term(op, wide.dtype, (load(partial),)).cast(term.dtype)
+        return self.launch(along_rows(total, shares, out.pad_rank(before=1)), out)
