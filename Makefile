@@ -78,6 +78,7 @@ bench-costs: models ## Decoding, loading, memory, overheads, lookups and the int
 	$(FULL)/python -m benchmarks.embeddings
 	$(FULL)/python -m benchmarks.interpreter
 	$(FULL)/python -m benchmarks.loading
+	$(FULL)/python -m benchmarks.starting
 
 bench-text: models ## Reranking, embeddings and generation beside ONNX Runtime
 	$(FULL)/python -m benchmarks.text

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from foxfire import progress
 from foxfire.analysis.element_types import element_type
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function
@@ -72,7 +73,7 @@ class _Analysis:
         return fresh
 
     def visit(self, graph: ir.Graph) -> None:
-        for node in graph:
+        for node in progress.counted("finding shapes", graph):
             self._visit_node(node)
 
     def _visit_node(self, node: ir.Node) -> None:

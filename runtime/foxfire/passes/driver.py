@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from foxfire import progress
 from foxfire.analysis.shapes import analyze
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
@@ -118,6 +119,7 @@ class Rewriter:
         if nesting > LIMITS.max_nesting:
             raise too_deep()
         for node in graph:
+            progress.reach("rewriting the graph")
             try:
                 for each in rules_for(node.domain, node.op_type):
                     if (replacement := each.apply(node, self)) is not None:

@@ -5,12 +5,14 @@ their functions, so that `--help` answers at once.
 """
 
 import importlib
+import sys
 from typing import Any
 
 import click
 
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.cli.common import print_refusal, printable, wants_json
+from foxfire_server.cli.progress import showing_progress
 
 __all__ = ["main"]
 
@@ -46,5 +48,8 @@ class _Commands(click.Group):
 
 @click.group("foxfire", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="foxfire", message="foxfire %(version)s")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Check, run and serve ONNX models on CPUs."""
+    if sys.stderr.isatty() and ctx.invoked_subcommand not in ("serve", "compile"):  # These two have their own ways.
+        ctx.with_resource(showing_progress())

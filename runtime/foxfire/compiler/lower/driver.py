@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from foxfire import progress
 from foxfire.analysis.shapes import analyze
 from foxfire.compiler.ir.constants import filled
 from foxfire.compiler.ir.formulas import ITEM_SIZES
@@ -96,7 +97,7 @@ class GraphLowering:
         self.readers: dict[ir.Value, list[Reader]] = defaultdict(list)
         self.outputs = set(graph.outputs)
         self.destinations = Destinations(self.values, self.sites, self.recipes, self.readers, self.shapes)
-        for node in graph:
+        for node in progress.counted("choosing kernels", graph):
             self._choose(node)
 
     def run(self) -> LoweredGraph:
@@ -109,7 +110,7 @@ class GraphLowering:
                 values.unnamed_slot()
         groups = self._fuse()
         numbers: dict[ir.Value, int] = {}
-        for number, node in enumerate(self.graph):
+        for number, node in enumerate(progress.counted("lowering nodes", self.graph)):
             lowered.producers.append([numbers[value] for value in reads(node) if value in numbers])
             numbers.update(dict.fromkeys(node.outputs, number))
             self.emitter.owner, self.emitter.label = number, label_of([node])
