@@ -11,7 +11,8 @@ import scipy.special
 
 import foxfire
 from foxfire import Status
-from foxfire.backends.cpu.machine import cache, jit, walk
+from foxfire.backends.cpu.machine import jit, walk
+from foxfire.compiler.run import cache
 from foxfire.context import RunContext
 from tests.support.cpu import OTHER_TARGETS, Compiled, assert_compiles, codes, normal
 from tests.support.graphs import node_model, parse_model, refused

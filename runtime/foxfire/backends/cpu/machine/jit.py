@@ -9,9 +9,9 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from foxfire import compiler
-from foxfire.backends.cpu.machine import cache
 from foxfire.backends.cpu.machine.calls import KernelCall, Routine
 from foxfire.backends.cpu.machine.target import LLVM_LOCK, Target
+from foxfire.compiler.run import cache
 from foxfire.errors import FoxfireError, Status
 
 _machine = functools.cache(Target.machine)
