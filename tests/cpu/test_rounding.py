@@ -148,7 +148,7 @@ def test_it_is_asked_for_and_reported(rng):
         ({"precision": "int8"}, "exact or fast"),
         ({"devices": ["cpu:precision=half"]}, "exact or fast"),
         ({"devices": ["interpreter:precision=fast"]}, "no option 'precision'"),
-        ({"backend": "interpreter", "precision": "fast"}, "needs a cpu device"),
+        ({"backend": "interpreter", "precision": "fast"}, "needs a cpu or cuda device"),
     ],
 )
 def test_a_precision_that_cannot_be_had_is_refused(rng, asked, words):

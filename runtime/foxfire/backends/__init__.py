@@ -8,7 +8,12 @@ from foxfire.forking import import_module
 
 PRECISIONS = ("exact", "fast")
 # Each backend, with the options of its own that a device specification may give it.
-BACKENDS: dict[str, tuple[str, ...]] = {"cpu": ("precision",), "interpreter": (), "onnxruntime": ("provider",)}
+BACKENDS: dict[str, tuple[str, ...]] = {
+    "cpu": ("precision",),
+    "cuda": ("gpu", "precision", "simulate"),
+    "interpreter": (),
+    "onnxruntime": ("provider",),
+}
 
 
 def backend_options(name: str) -> tuple[str, ...]:

@@ -66,7 +66,9 @@ def with_precision(texts: Sequence[str], precision: str) -> Sequence[str]:
     specs = [(text, _parse(text)) for text in ([texts] if isinstance(texts, str) else texts)]
     able = {text: spec for text, spec in specs if "precision" in backend_options(spec.backend)}
     if not able:
-        raise FoxfireError(Status.INVALID_PROPERTY, f"precision {precision!r} needs a cpu device, and there is none")
+        raise FoxfireError(
+            Status.INVALID_PROPERTY, f"precision {precision!r} needs a cpu or cuda device, and there is none"
+        )
     unstated = {text for text, spec in able.items() if "precision" not in spec.options}
     return [
         f"{text}{',' if ':' in text else ':'}precision={precision}" if text in unstated else text for text, _ in specs
@@ -128,6 +130,12 @@ def _precision(text: str) -> str:
     return text.lower()
 
 
+def _gpu(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,3}", text):
+        raise ValueError("the number of a card, from 0")
+    return str(int(text))
+
+
 _READERS: dict[str, Callable[[str], Any]] = {
     "name": _name,
     "threads": _count,
@@ -138,7 +146,11 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "runs": _count,
 }
 # Of the options that only some backends have.
-_OWN_READERS: dict[str, Callable[[str], Any]] = {"precision": _precision}
+_OWN_READERS: dict[str, Callable[[str], Any]] = {
+    "gpu": _gpu,
+    "precision": _precision,
+    "simulate": lambda text: "on" if _switch(text) else "off",
+}
 
 
 def _parse(text: str) -> DeviceSpec:
@@ -164,4 +176,6 @@ def _parse(text: str) -> DeviceSpec:
             raise refusal(f"{key} must be {expected}, got {value!r}") from None
     options = {key: settings.pop(key) for key in own_keys if key in settings}
     settings.setdefault("threads", len(settings.get("cores", ())))
+    if backend == "cuda":  # One run's copies then overlap the other's kernels.
+        settings.setdefault("runs", 2)
     return DeviceSpec(backend, **settings, options=options)
