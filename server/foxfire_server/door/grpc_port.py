@@ -3,25 +3,24 @@
 They parse messages themselves because gRPC would report one that does not parse as a fault of the server.
 """
 
-import contextvars
 import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+import queue
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
-from google.protobuf import descriptor_pool
 from google.protobuf.descriptor import FileDescriptor
-from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from foxfire.errors import FoxfireError, Status
 from foxfire.tracing import TRACEPARENT
 from foxfire_proto import STATUS_KEY, STATUS_NAME_KEY
-from foxfire_server.door import listening
+from foxfire_server.door import listening, reflection
 from foxfire_server.door.access import Right
 from foxfire_server.door.codes import grpc_code, shorten
 from foxfire_server.door.entrance import Door
+from foxfire_server.door.grpc_core import OK, Call, CallStatus, CoreServer
+from foxfire_server.door.polling import Poller, step_aside
 from foxfire_server.door.threads import StandingThreads, Work
 from foxfire_server.door.visit import Visit
 
@@ -33,83 +32,118 @@ _PENDING_CALLS = 1 << 16  # gRPC cancels calls that it has received beyond this,
 _NO_DEADLINE_SECONDS = 1e9  # gRPC reports the lack of a deadline as centuries.
 # gRPC does not tell how far a message has got, so each so many bytes of it are given the time of one stall.
 _BYTES_PER_STALL = 8 << 20
-
-_VISIT = contextvars.ContextVar[Visit]("visit")  # gRPC runs a call's interceptor and its handler in one context.
-
-_Handler: TypeAlias = grpc.RpcMethodHandler
-_Send: TypeAlias = Callable[[bytes | None], None]  # None ends the call.
+_QUICK_BYTES = 64 << 10  # A longer message takes longer to read than a thread does to wake.
+_NO_SUCH_METHOD = CallStatus(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
 
 
 class Exchange:
-    """One call's messages, in both directions. A client that stalls in either is cut off."""
+    """One call's messages, in both directions. A client that stalls in either is cut off.
 
-    def __init__(self, door: Door, messages: Iterator[bytes], context: grpc.ServicerContext, send: _Send | None):
-        self._door, self._messages, self._context, self._send = door, messages, context, send
-        self._ending = threading.Lock()
-        self.visit = visit = _VISIT.get()
-        TRACEPARENT.set(visit.headers.get("traceparent", ""))
-        if (seconds := context.time_remaining()) < _NO_DEADLINE_SECONDS:
-            visit.timeout = seconds
-        visit.retain()
-        if not context.add_callback(self._on_closed):
-            self._on_closed()
+    It holds its visit until the call has closed. `receive` and `send` wait, which the thread that polls must not. The
+    methods that take a `then` do not wait, and have that thread call it.
+    """
+
+    def __init__(self, door: Door, call: Call, visit: Visit, poller: Poller) -> None:
+        self._door, self._call, self.visit, self._poller = door, call, visit, poller
+        call.on_closed = self._on_closed
 
     def receive(self, seconds: float | None = None) -> bytes | None:
         """The next message, or None after the last. Without `seconds` the client may be silent for ever."""
         if seconds is not None:
-            self._door.stalls.allow(seconds, self._context.cancel)
-        try:
-            return next(self._messages, None)
-        except grpc.RpcError:
-            raise FoxfireError(Status.CANCELLED, "the client has left, or its message was too large") from None
-        finally:
-            if seconds is not None:
-                self._door.stalls.forget(self._context.cancel)
+            self.allow(seconds)
+        arrival: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._call.receive(arrival.put)
+        message = arrival.get()
+        if seconds is not None:
+            self._door.stalls.forget(self._call.cancel)
+        if message is None:
+            self._check_not_cancelled()
+        return message
+
+    def receive_then(self, then: Callable[[bytes | None], object]) -> None:
+        """`then` gets the next message, or None after the last or if the client has left."""
+        self._call.receive(then)
 
     def receive_only_message(self, *, is_probe: bool) -> bytes:
         largest = self._door.settings.max_message_bytes
         message = self.receive(_PROBE_SECONDS if is_probe else _transfer_seconds(self._door, largest))
+        return self.take_only_message(message, is_probe=is_probe)
+
+    def take_only_message(self, message: bytes | None, *, is_probe: bool) -> bytes:
+        self._door.stalls.forget(self._call.cancel)
         if message is None:
+            self._check_not_cancelled()
             raise FoxfireError(Status.INVALID_PROTOBUF, "the call has no message")
         if not is_probe:
             self.visit.hold_request(len(message))
         return message
 
+    def begin_work(self, message: bytes) -> None:
+        """Answer a message from `receive_then` on this thread, which may `step_aside`. Raises if the server is busy."""
+        self._poller.begin_work(on_relief=self._call.watch)
+        self.enter()
+        if len(message) > _QUICK_BYTES:
+            step_aside()
+
+    def enter(self) -> None:
+        """This thread works for this call from now on."""
+        TRACEPARENT.set(self.visit.headers.get("traceparent", ""))
+        if (seconds := self._call.deadline - time.time()) < _NO_DEADLINE_SECONDS:
+            self.visit.timeout = max(seconds, 0)
+
     def send(self, message: bytes) -> None:
         """Blocks until the client has room for it, or has left."""
-        assert self._send is not None
-        self.await_reading(len(message))
-        self._send(message)
-        self._door.stalls.forget(self._context.cancel)
+        departure: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.send_then(message, lambda: departure.put(None))
+        departure.get()
+
+    def send_then(self, message: bytes, then: Work) -> None:
+        def sent() -> None:
+            self._door.stalls.forget(self._call.cancel)
+            then()
+
+        self.allow(_transfer_seconds(self._door, len(message)))
+        self._call.send(message, sent)
 
     def end(self, error: FoxfireError | None = None) -> None:
-        """Only the first call counts: a second status would keep gRPC from ever finishing the call."""
-        assert self._send is not None
-        if not self._ending.acquire(blocking=False):
-            return
-        if error is not None:
-            _set_status(self._context, error)
-        self._send(None)
+        """Only the first end counts."""
+        self._call.end(OK if error is None else _status(error))
 
-    def await_reading(self, size: int) -> None:
-        self._door.stalls.allow(_transfer_seconds(self._door, size), self._context.cancel)
+    def end_with(self, message: bytes) -> None:
+        """The call's only answer."""
+        self.visit.hold_answer(len(message))
+        self.visit.succeed()
+        self.allow(_transfer_seconds(self._door, len(message)))
+        self._call.end(OK, message)
+
+    def allow(self, seconds: float) -> None:
+        """The time that the client has for its next step."""
+        self._door.stalls.allow(seconds, self._call.cancel)
         if self.visit.left:  # It is too late for `_on_closed` to forget it.
-            self._door.stalls.forget(self._context.cancel)
+            self._door.stalls.forget(self._call.cancel)
+
+    def _check_not_cancelled(self) -> None:
+        if self._call.is_cancelled:
+            raise FoxfireError(Status.CANCELLED, "the client has left, or its message was too large")
 
     def _on_closed(self) -> None:
         """gRPC has sent the status, and so the answer before it, or the client has left."""
         try:
             self.visit.leave()
         finally:
-            self._door.stalls.forget(self._context.cancel)
+            self._door.stalls.forget(self._call.cancel)
             self.visit.release()
 
 
 class Unary(NamedTuple):
-    """One message each way. A method that needs no right is a probe, answered however busy the server is."""
+    """One message each way. A method that needs no right is a probe, answered however busy the server is.
+
+    One that `may_be_quick` begins on the thread that polls, and calls `step_aside` if it finds that it is not.
+    """
 
     right: Right
     answer: Callable[[bytes, Visit], bytes]
+    may_be_quick: bool = False
 
 
 class Receiving(NamedTuple):
@@ -141,8 +175,10 @@ class GrpcPort:
 
     def __init__(self, door: Door) -> None:
         self._door = door
-        self._rights: dict[str, Right] = {}
+        self._methods: dict[bytes, tuple[str, Method]] = {}
         self._files: list[FileDescriptor] = []
+        self._probes = StandingThreads("foxfire-probes", _PROBE_THREADS)
+        self._message_seconds = _transfer_seconds(door, door.settings.max_message_bytes)
         options = {
             "grpc.max_receive_message_length": door.settings.max_message_bytes,
             "grpc.max_metadata_size": _MAX_METADATA_BYTES,
@@ -161,134 +197,90 @@ class GrpcPort:
             "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         }
         options |= map(_parse_option, door.settings.grpc_option)
-        gate = _Gate(door, self._rights)
-        self._server = grpc.server(gate, interceptors=[gate], options=list(options.items()))
+        self._server = CoreServer(options, self._accept, door.threads)
 
     def add(self, service: Any, methods: Mapping[str, Method]) -> None:
         """`service` is the protobuf descriptor."""
-        handlers = {name: self._handler(method) for name, method in methods.items()}
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
-        self._rights.update({f"/{service.full_name}/{name}": method.right for name, method in methods.items()})
+        self._methods |= {f"/{service.full_name}/{name}".encode(): (name, each) for name, each in methods.items()}
         self._files.append(service.file)
 
     def start(self) -> str:
         """Listen, and give the address."""
-        _add_reflection(self._server, self._files)
+        reflect = functools.partial(_reflect, reflection.Reflection(self._files))
+        self.add(reflection.SERVICE, {"ServerReflectionInfo": Streaming(Right.INFER, reflect)})
         port = listening.listen_grpc(self._server, self._door.settings)
         self._server.start()
         return listening.join(self._door.settings.host, port)
 
     def stop(self, grace: float) -> Callable[[], object]:
         """Begin to stop. The result waits for the end."""
-        return self._server.stop(grace).wait
+        return self._server.stop(grace)
 
-    def _handler(self, method: Method) -> _Handler:
-        """To gRPC every request is a stream, so that the wait for its message is ours to bound."""
+    def _accept(self, call: Call) -> None:
+        if (found := self._methods.get(call.method)) is None:
+            return call.end(_NO_SUCH_METHOD)
+        name, method = found
+        visit = self._door.open_visit(name, call.metadata)
+        exchange = Exchange(self._door, call, visit, self._server.poller)
+        try:
+            if method.right is Right.NONE:
+                hand_over: Callable[[Work], None] = self._probes.submit
+            else:
+                self._door.admit(visit, method.right)
+                if isinstance(method, Unary):  # It needs no thread until its message has come.
+                    exchange.allow(self._message_seconds)
+                    return call.receive(functools.partial(_answer_message, method, exchange))
+                hand_over = self._door.threads.claim()
+        except FoxfireError as refusal:
+            return exchange.end(visit.fail(refusal))
+        call.watch()
+        visit.retain()  # If the client leaves, its place stays taken until its thread is free.
+        hand_over(functools.partial(_serve, method, exchange))
+
+
+def _answer_message(method: Unary, exchange: Exchange, received: bytes | None) -> None:
+    """Nothing watches the call yet, so it cannot have closed."""
+    visit = exchange.visit
+    visit.retain()
+    try:
+        message = exchange.take_only_message(received, is_probe=False)
+        exchange.begin_work(message)
+        if not method.may_be_quick:
+            step_aside()
+        exchange.end_with(method.answer(message, visit))
+    except Exception as error:
+        exchange.end(visit.fail(error))
+    finally:
+        visit.release()
+
+
+def _serve(method: Method, exchange: Exchange) -> None:
+    """On a thread of the call's own."""
+    visit = exchange.visit
+    try:
+        exchange.enter()
         if isinstance(method, Streaming):
-            serve = functools.partial(self._serve_stream, method.serve)
-            serve.experimental_non_blocking = True  # type: ignore[attr-defined]
-            return grpc.stream_stream_rpc_method_handler(serve)
-        answer = method.answer if isinstance(method, Receiving) else functools.partial(_answer_unary, method)
-        return grpc.stream_unary_rpc_method_handler(functools.partial(self._answer, answer))
-
-    def _answer(
-        self, answer: Callable[[Exchange], bytes], messages: Iterator[bytes], context: grpc.ServicerContext
-    ) -> bytes:
-        exchange = Exchange(self._door, messages, context, None)
-        try:
-            message = answer(exchange)
-            exchange.visit.hold_answer(len(message))
-        except Exception as error:
-            _abort(context, exchange.visit.fail(error))
-        exchange.visit.succeed()
-        exchange.await_reading(len(message))
-        return message
-
-    def _serve_stream(
-        self, serve: Callable[[Exchange], None], messages: Iterator[bytes], context: grpc.ServicerContext, send: _Send
-    ) -> None:
-        exchange = Exchange(self._door, messages, context, send)
-        try:
-            serve(exchange)
-        except Exception as error:
-            exchange.end(exchange.visit.fail(error))
+            method.serve(exchange)
+        elif isinstance(method, Receiving):
+            exchange.end_with(method.answer(exchange))
+        else:
+            exchange.end_with(method.answer(exchange.receive_only_message(is_probe=True), visit))
+    except Exception as error:
+        exchange.end(visit.fail(error))
+    finally:
+        visit.release()
 
 
-class _Gate(grpc.ServerInterceptor):
-    """gRPC's interceptor and its executor. Its one serving thread calls first the one and then the other for each call.
-
-    An exception from `submit` would end that thread, so the call's thread is found while it can still be refused.
-    """
-
-    def __init__(self, door: Door, rights: Mapping[str, Right]) -> None:
-        self._door, self._rights = door, rights
-        self._probes = StandingThreads("foxfire-probes", _PROBE_THREADS)
-        self._refusals = StandingThreads("foxfire-refusals", 1)
-        self._next: tuple[Callable[[Work], None], Visit]
-        self._submitted: Future[None] = Future()  # gRPC wants one only to count calls, for a limit that is not set.
-        self._submitted.set_result(None)
-
-    def intercept_service(self, continuation: Callable[[Any], _Handler | None], details: Any) -> _Handler | None:
-        if (handler := continuation(details)) is None:
-            return None
-        visit = self._door.open_visit(details.method.rpartition("/")[2], dict(details.invocation_metadata))
-        _VISIT.set(visit)
-        right = self._rights.get(details.method, Right.INFER)
-        if right is Right.NONE:
-            self._next = (self._probes.submit, visit)
-            return handler
-        try:
-            self._door.admit(visit, right)
-            self._next = (self._door.threads.claim(), visit)
-        except FoxfireError as error:
-            refusal = error.with_traceback(None)
-            self._next = (self._refusals.submit, visit)
-            return grpc.stream_unary_rpc_method_handler(lambda _, context: _abort(context, visit.fail(refusal)))
-        return handler
-
-    def submit(self, call: Callable[..., object], /, *arguments: object) -> Future[None]:
-        hand_over, visit = self._next
-
-        def work() -> None:
-            try:
-                call(*arguments)
-            finally:
-                visit.release()
-
-        hand_over(work)
-        return self._submitted
-
-
-def _answer_unary(method: Unary, exchange: Exchange) -> bytes:
-    return method.answer(exchange.receive_only_message(is_probe=method.right is Right.NONE), exchange.visit)
+def _reflect(services: reflection.Reflection, exchange: Exchange) -> None:
+    for answer in services.answers(iter(exchange.receive, None)):
+        exchange.send(answer)
+    exchange.end()
 
 
 def _transfer_seconds(door: Door, size: int) -> float:
     return door.settings.max_stall_seconds * (1 + size // _BYTES_PER_STALL)
 
 
-def _set_status(context: grpc.ServicerContext, error: FoxfireError) -> None:
-    context.set_trailing_metadata(((STATUS_KEY, str(error.status.value)), (STATUS_NAME_KEY, error.status.name)))
-    context.set_code(grpc_code(error))
-    context.set_details(shorten(error.message))
-
-
-def _abort(context: grpc.ServicerContext, error: FoxfireError) -> NoReturn:
-    _set_status(context, error)
-    context.abort(context.code(), context.details())
-    raise AssertionError("abort() always raises")
-
-
-def _add_reflection(server: grpc.Server, files: Iterable[FileDescriptor]) -> None:
-    """Describe the services of `files`, which come from different descriptor pools."""
-    pool, services = descriptor_pool.DescriptorPool(), []
-
-    def add(file: FileDescriptor) -> None:
-        for dependency in file.dependencies:
-            add(dependency)
-        pool.AddSerializedFile(file.serialized_pb)
-
-    for file in (*files, reflection_pb2.DESCRIPTOR):
-        add(file)
-        services += [service.full_name for service in file.services_by_name.values()]
-    reflection.enable_server_reflection(services, server, pool)
+def _status(error: FoxfireError) -> CallStatus:
+    metadata = ((STATUS_KEY, str(error.status.value)), (STATUS_NAME_KEY, error.status.name))
+    return CallStatus(grpc_code(error), shorten(error.message), metadata)

@@ -10,6 +10,7 @@ from pathlib import Path
 import grpc
 
 from foxfire.errors import FoxfireError, Status
+from foxfire_server.door.grpc_core import CoreServer
 from foxfire_server.settings import ServerSettings
 
 IDLE_SECONDS = 630  # Above the idle time of common load balancers, so that it is they who close.
@@ -57,7 +58,7 @@ def listen(host: str, port: int, option: str) -> socket.socket:
         raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message) from None
 
 
-def listen_grpc(server: grpc.Server, settings: ServerSettings) -> int:
+def listen_grpc(server: CoreServer, settings: ServerSettings) -> int:
     """Bind the gRPC port and give its number. Call `tls_context` first, which says what is wrong with the files."""
     address = join(settings.host, settings.grpc_port)
     listen(settings.host, settings.grpc_port, "--grpc-port").close()  # gRPC's own error does not say why.

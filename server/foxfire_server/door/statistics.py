@@ -1,5 +1,6 @@
 """What one version of a model has done, for the statistics call and for Prometheus."""
 
+import math
 import threading
 import time
 from bisect import bisect_left
@@ -82,12 +83,14 @@ class Statistics:
         self.batches = BucketedTotal(_BATCH_BOUNDS)
         self.recent = RecentRequests()
         self.rows = 0
-        self.last_compute_ns = 0
+        self.usual_compute_ns = math.inf  # It falls at once, but at most doubles: one run may just be held up.
         self._last_request = 0.0
         self._by_batch_size: dict[int, Total] = defaultdict(Total)
 
     def add_run(self, run: Run) -> None:
-        compute_ns = self.last_compute_ns = run.compute_ns
+        compute_ns = run.compute_ns
+        if compute_ns:
+            self.usual_compute_ns = min(compute_ns, 2 * self.usual_compute_ns)
         with self.lock:
             self.queue.add(run.queue_ns)
             self.compute.add(compute_ns)

@@ -13,6 +13,7 @@ from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
 from foxfire_server.door.codes import AnsweredAsInternalError
 from foxfire_server.door.entrance import Door
+from foxfire_server.door.polling import step_aside
 from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference.diagnostics import LogSettings, TraceSettings, TraceValues
 from foxfire_server.open_inference.inference import Inference
@@ -29,6 +30,7 @@ _EXTENSIONS = (
 )
 _UPLOAD = re.compile(rf"file:({layout.VERSION.pattern})/{re.escape(layout.MODEL_FILE)}")
 _MAX_FILE_NAME = 255
+_SHORT_RUN_NS = 1_000_000
 
 
 class OpenInferenceCalls:
@@ -42,7 +44,12 @@ class OpenInferenceCalls:
         model = self.repository.acquire(request.model, request.version)
         try:
             visit.count_in(model.statistics, model.version)
-            return Inference(model, request, self.door.regions, visit, wait)
+            # It waits here even behind other short runs. Were it to step aside for those, so would the next request
+            # for this one, and one hiccup would leave every request with a thread of its own for as long as they come.
+            is_quick = model.is_quick and not self._host.scheduler.has_work_older_than(_SHORT_RUN_NS)
+            if wait and not is_quick:
+                step_aside()
+            return Inference(model, request, self.door.regions, visit, wait or is_quick)
         finally:
             self.repository.release(model)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from foxfire.errors import FoxfireError
 from foxfire_proto.messages import parse
 from foxfire_proto.open_inference import SERVICE, messages
 from foxfire_server.door.access import Right
@@ -31,7 +32,7 @@ class InferenceService:
 
     def add_to(self, port: GrpcPort) -> None:
         methods: dict[str, Method] = {name: _unary(name, call) for name, call in _simple_calls(self._calls).items()}
-        methods["ModelInfer"] = Unary(Right.INFER, self._infer)
+        methods["ModelInfer"] = Unary(Right.INFER, self._infer, may_be_quick=True)
         methods["ModelStreamInfer"] = Streaming(Right.INFER, self._stream)
         port.add(SERVICE, methods)
 
@@ -49,14 +50,15 @@ class InferenceService:
     def _stream(self, exchange: Exchange) -> None:
         door = self._calls.door
         exchange.visit.take_place(door.budgets.streams)
-        stream = InferenceStream(self._calls, exchange)
+        stream = InferenceStream(self._calls, exchange, on_finished=self._streams.discard)
         self._streams.add(stream)
         try:
             if door.stopping:
                 stream.close(stopping())
             stream.serve()
-        finally:
+        except FoxfireError:
             self._streams.discard(stream)
+            raise
 
 
 def _unary(name: str, call: _SimpleCall) -> Unary:

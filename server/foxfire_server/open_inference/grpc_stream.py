@@ -1,8 +1,8 @@
 """One call of ModelStreamInfer."""
 
-import contextlib
-import queue
 import threading
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from foxfire.errors import FoxfireError
@@ -25,7 +25,7 @@ class _Reply:
     def __init__(self, visit: Visit) -> None:
         self.visit = visit
         self.error: FoxfireError | None = None
-        self.message: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.message: bytes | None = None
 
     def complete(self, request: Request, inference: Inference) -> None:
         try:
@@ -37,99 +37,110 @@ class _Reply:
             self.fail(error)
         else:
             self.visit.succeed()
-            self.message.put(message)
+            self.message = message
 
     def fail(self, cause: Exception) -> None:
         error = self.visit.fail(cause)
         self.error = FoxfireError(error.status, shorten(error.message))  # Its traceback would keep the arrays.
         fields = {"error_message": self.error.message, "infer_response": {"id": self.visit.id}}
-        self.message.put(_as_final(messages.ModelStreamInferResponse(**fields)))
+        self.message = _as_final(messages.ModelStreamInferResponse(**fields))
 
 
 class InferenceStream:
     """Requests run side by side, and are answered in the order in which they came.
 
-    The thread that reads a request also answers it if it is done at once and none is ahead of it. Any other is left
-    to a second thread, so that reading goes on; past MAX_PENDING, gRPC's flow control holds the client back.
+    It has no thread. Whichever brings a request, ends a run or has sent an answer also takes the steps that this
+    allows. Past MAX_PENDING it reads no more, and gRPC's flow control holds the client back.
     """
 
-    def __init__(self, calls: OpenInferenceCalls, exchange: Exchange) -> None:
-        self._calls, self._exchange = calls, exchange
+    def __init__(
+        self, calls: OpenInferenceCalls, exchange: Exchange, on_finished: Callable[["InferenceStream"], None]
+    ) -> None:
+        self._calls, self._exchange, self._on_finished = calls, exchange, on_finished
         self._end_on_error = exchange.visit.headers.get("triton_grpc_error") == "true"
         self._lock = threading.Lock()
-        self._answered = threading.Condition(self._lock)
-        self._pending: set[_Reply] = set()
-        self._to_write: queue.SimpleQueue[_Reply | None] = queue.SimpleQueue()
+        self._pending: deque[_Reply] = deque()
         self._ending: FoxfireError | None = None
+        self._may_read = self._is_sending = self._has_read_all = self._is_finished = False
 
     def serve(self) -> None:
+        """It returns at once, and keeps the stream's places until its last request has been answered."""
         self._exchange.visit.on_leave(self._cancel_all)
-        self._calls.door.threads.claim()(self._write_replies)
-        try:
-            with contextlib.suppress(FoxfireError):  # The client has left, or gRPC has told it what was wrong.
-                self._read_requests()
-        finally:
-            self._to_write.put(None)
-        with self._lock:
-            self._answered.wait_for(lambda: not self._pending)
-            self._exchange.end(self._ending)
+        self._exchange.visit.retain()
+        self._exchange.receive_then(self._on_message)
 
     def close(self, cause: FoxfireError) -> None:
         """Accept no more, and end with `cause` once what was accepted has been answered."""
         with self._lock:
             self._ending = self._ending or cause
-            if not self._pending:
-                self._exchange.end(self._ending)
+        self._advance()
 
-    def _read_requests(self) -> None:
-        stream = self._exchange.visit
-        while (data := self._exchange.receive()) is not None:
-            with self._lock:
-                while len(self._pending) >= MAX_PENDING:
-                    self._answered.wait()
-                if self._ending is not None or stream.left:
-                    return
-                alone, reply = not self._pending, _Reply(self._calls.door.open_visit(stream.call, stream.headers))
-                self._pending.add(reply)
+    def _on_message(self, data: bytes | None) -> None:
+        stream, reply = self._exchange.visit, None
+        with self._lock:
+            if data is None or self._ending is not None or stream.left:
+                self._has_read_all = True
+            else:
+                reply = _Reply(self._calls.door.open_visit(stream.call, stream.headers))
+                self._pending.append(reply)
+        if data is not None and reply is not None:
             reply.visit.left |= stream.left  # It may have left just before the reply was listed.
             self._start(data, reply)
-            if alone and not reply.message.empty():
-                self._send(reply)
-            else:
-                self._to_write.put(reply)
+            self._may_read = True  # Only now, so that runs start in the order of their requests.
+        self._advance()
 
     def _start(self, data: bytes, reply: _Reply) -> None:
+        def complete(_: object) -> None:
+            reply.complete(request, inference)
+            self._advance()
+
         try:
+            self._exchange.begin_work(data)
             request = grpc_codec.read_request(parse(messages.ModelInferRequest, data), reply.visit)
             reply.visit.hold_request(len(data))
             inference = self._calls.start(request, reply.visit, wait=False)
         except Exception as error:
             reply.fail(error)
         else:
-            inference.run.add_done_callback(lambda _: reply.complete(request, inference))
+            if inference.run.done:
+                reply.complete(request, inference)
+            else:
+                inference.run.add_done_callback(complete)
 
-    def _write_replies(self) -> None:
-        while (reply := self._to_write.get()) is not None:
-            self._send(reply)
+    def _advance(self) -> None:
+        """Take each step that is possible now. They are chosen under the lock, and taken outside it."""
+        with self._lock:
+            pending, message, is_last = self._pending, None, False
+            if reads := self._may_read and len(pending) < MAX_PENDING:
+                self._may_read = False
+            if pending and not self._is_sending and (message := pending[0].message) is not None:
+                self._is_sending = True
+                if is_last := self._end_on_error and pending[0].error is not None:
+                    self._ending = pending[0].error
+            if finishes := self._has_read_all and not pending and not self._is_finished:
+                self._is_finished = True
+            ending = self._ending
+            ends = is_last or finishes or (ending is not None and not pending)
+        if ends:
+            self._exchange.end(ending)
+        if message is not None:
+            self._exchange.send_then(message, self._on_sent)
+        if reads:
+            self._exchange.receive_then(self._on_message)
+        if finishes:
+            self._on_finished(self)
+            self._exchange.visit.release()
 
-    def _send(self, reply: _Reply) -> None:
-        try:
-            message = reply.message.get()
-            if reply.error is not None and self._end_on_error:
-                with self._lock:
-                    self._ending = reply.error
-                    self._exchange.end(self._ending)
-            self._exchange.send(message)
-        finally:
-            reply.visit.release()
-            with self._lock:
-                self._pending.remove(reply)
-                self._answered.notify()
-                if self._ending is not None and not self._pending:
-                    self._exchange.end(self._ending)
+    def _on_sent(self) -> None:
+        with self._lock:
+            reply, self._is_sending = self._pending.popleft(), False
+        reply.visit.release()
+        self._advance()
 
     def _cancel_all(self) -> None:
-        for reply in self._pending.copy():
+        with self._lock:
+            replies = list(self._pending)
+        for reply in replies:
             reply.visit.leave()
 
 

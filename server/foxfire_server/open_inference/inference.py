@@ -9,12 +9,11 @@ from foxfire_server.open_inference.tensors import Output, Parameters, Request
 from foxfire_server.repository.sequencing import SequenceMark
 from foxfire_server.repository.served import RequestOptions, ServedModel
 
-_QUICK_NS = 1_000_000
 _MAX_ID_LENGTH = 1024
 
 
 class Inference:
-    """It starts when it is made. With `wait`, or if the model is quick, it may be computed by then."""
+    """It starts when it is made. With `wait`, it may be computed by then."""
 
     __slots__ = ("_batched", "_model", "_options", "_wanted", "run", "version")
 
@@ -33,9 +32,8 @@ class Inference:
         shape = request.inputs[0].shape if signature.batched and request.inputs else ()
         self._wanted = tensors.select_outputs(request.outputs, signature, regions)
         inputs = tensors.read_inputs(request.inputs, signature, regions)
-        is_quick = 0 < model.statistics.last_compute_ns < _QUICK_NS and not model.queueing.max_delay
         names = [each.tensor.name for each in self._wanted]
-        self.run: Run = model.executor.submit(inputs, names, options, wait=wait or is_quick)
+        self.run: Run = model.executor.submit(inputs, names, options, wait=wait)
         self._options = options
 
     def outputs(self) -> list[Output]:

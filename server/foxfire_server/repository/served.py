@@ -17,6 +17,8 @@ from foxfire_server.repository.sequencing import SequenceMark
 from foxfire_server.repository.signature import Signature
 from foxfire_server.repository.text import ServedText
 
+_QUICK_NS = 250_000  # About what it costs to give a request to another thread and to batch it.
+
 
 class RequestOptions(NamedTuple):
     """All of a request but its tensors.
@@ -98,6 +100,11 @@ class ServedModel:
     @property
     def queue_depth(self) -> int:
         return self.executor.queue_depth
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether its next run will probably end before another thread could have taken it."""
+        return self.statistics.usual_compute_ns < _QUICK_NS and not self.queueing.max_delay
 
     @property
     def network(self) -> Network:

@@ -59,6 +59,13 @@ class Scheduler:
     def queue_depth(self) -> int:
         return sum([lane.depth for lane in list(self._lanes)])
 
+    def has_work_older_than(self, age_ns: int) -> bool:
+        """Whether a run that is computing began so long ago. It takes no lock, so the answer is only a hint."""
+        if not self._lanes:
+            return False
+        since_ns = time.monotonic_ns() - age_ns
+        return any(job.runs[0].started_ns < since_ns for lane in list(self._lanes) for job in list(lane.jobs))
+
     def admit(self, lane: Lane, run: Run, *, wait: bool) -> None:
         """Queue a run or refuse it. With `wait`, compute on this thread what can start at once, and see it done."""
         thread = threading.get_ident()
