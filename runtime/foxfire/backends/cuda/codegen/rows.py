@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     is_strided: bool = False
 
     @property
-    def count(self) -> Dim:
+    def height(self) -> Dim:
         return product(self.shape[axis] for axis in self.kept)
 
     @property
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
     def block(self) -> tuple[int, int]:
         """How many rows and columns a program has at hand."""
         widest = upper_bound(self.width)
-        most_rows = power_of_two(self.count) if isinstance(self.count, int) else BLOCK_ELEMENTS
+        most_rows = power_of_two(self.height) if isinstance(self.height, int) else BLOCK_ELEMENTS
         if self.is_strided:
             columns = power_of_two(int(min(widest, 2 * BLOCK_ELEMENTS // min(most_rows, WARP))))
         elif widest <= _MAX_HELD:
@@ -75,15 +75,15 @@ def _identity(reduction: Term) -> float:
 class _Program:
     def __init__(self, k: Writer, rows: Rows, parts: Dim) -> None:
         self.k, self.rows = k, rows
-        self.height, self.columns = rows.block()
+        self.block_rows, self.columns = rows.block()
         # The dimension of a block that rows run along. The last is the one whose lanes are neighbours.
         self.axis = 0 if rows.is_strided else 1
-        self.dims = f"{self.columns}, {self.height}" if rows.is_strided else f"{self.height}, {self.columns}"
+        self.dims = f"{self.columns}, {self.block_rows}" if rows.is_strided else f"{self.block_rows}, {self.columns}"
         self.is_held = parts == 1 and upper_bound(rows.width) <= self.columns
         self.is_split = parts != 1
         self.strips = ceil_div(ceil_div(rows.width, self.columns), parts)
-        row = k.let(f"tl.program_id(0) * {self.height} + {lanes(self.height, 1 - self.axis, 2)}")
-        self.row = Index(row, rows.kept, k.let(f"{row} < {k.size(rows.count)}"))
+        row = k.let(f"tl.program_id(0) * {self.block_rows} + {lanes(self.block_rows, 1 - self.axis, 2)}")
+        self.row = Index(row, rows.kept, k.let(f"{row} < {k.size(rows.height)}"))
         self.known: dict[Term, Value] = {}
         self._held = self._strip("0") if self.is_held else None
 
@@ -177,7 +177,7 @@ def along_rows(term: Term, rows: Rows, out: View, parts: Dim = 1) -> Call:
     else:
         with program.along() as (strip, known):
             strip.write(strip.evaluate(term, known).name, out)
-    k.argument("programs", Integer(ceil_div(rows.count, program.height)))
+    k.argument("programs", Integer(ceil_div(rows.height, program.block_rows)))
     k.argument("parts", Integer(parts))
-    warps = max(4, program.height * program.columns // (16 * WARP))
+    warps = max(4, program.block_rows * program.columns // (16 * WARP))
     return k.call(lambda values: (values["programs"], values["parts"]), [Tile(warps=warps)])

@@ -19,7 +19,7 @@ _PART_STRIPS = 8
 def _parts(rows: Rows) -> Dim:
     """Among how many programs to share a row. More than one takes a second step, so it must be likely to pay."""
     height, columns = rows.block()
-    wanted = _BUSY_PROGRAMS // max(1, typical(ceil_div(rows.count, height)))
+    wanted = _BUSY_PROGRAMS // max(1, typical(ceil_div(rows.height, height)))
     parts = maximum(1, minimum(wanted, rows.width // (columns * _PART_STRIPS)))
     return parts if typical(parts) >= 4 else 1
 
