@@ -240,7 +240,7 @@ def test_what_a_kernel_cannot_do_well_is_declined(op_type, inputs, attributes, r
 @pytest.mark.parametrize("seed", range(4))
 def test_random_graph(rng, seed):
     model, shape = random_model(rng)
-    Compiled(model).check({"x": normal(rng, 2, *shape)}, tolerance=1e-4)
+    Compiled(model, emulated=("MatMul", "Conv")).check({"x": normal(rng, 2, *shape)}, tolerance=1e-4)
 
 
 EVERY_OPERATION = """g (float16[N,5] x, float16[N,5] z, int64[N,5] i, uint8[N,5] u) => (y) {

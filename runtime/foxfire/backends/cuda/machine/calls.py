@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from foxfire.compiler.ir.buffers import Buffer
 from foxfire.compiler.ir.faults import Fault
 from foxfire.compiler.ir.views import View
-from foxfire.graph.symbolic import Dim, terms_of
+from foxfire.graph.symbolic import Atom, Dim, terms_of
 
 # Every buffer starts at a multiple of this many bytes, and Triton is told of values that are multiples of it.
 HINTED_MULTIPLE = 16
@@ -115,7 +115,13 @@ class Call:
 
 def known_divisor(dim: Dim) -> int:
     """The greatest divisor of HINTED_MULTIPLE that is proved to divide `dim`."""
-    return math.gcd(HINTED_MULTIPLE, *terms_of(dim).values())
+    terms = (factor * math.prod(map(_divisor_of_choice, atoms)) for atoms, factor in terms_of(dim).items())
+    return math.gcd(HINTED_MULTIPLE, *terms)
+
+
+def _divisor_of_choice(atom: Atom) -> int:
+    """The stride of an axis that may be broadcast is a choice between it and 0."""
+    return math.gcd(*map(known_divisor, atom.operands[1:])) if atom.kind == "if_zero" else 1
 
 
 def ceil_div(count: int, each: int) -> int:

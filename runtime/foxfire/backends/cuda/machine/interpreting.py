@@ -30,6 +30,7 @@ def interpret(program: Program, grid: Sequence[int], words: Sequence[int], span_
         patches = interpreter._patch_lang(_LANGUAGE)
         try:
             _let_kernels_call_each_other(patches)
+            _spread_truths_as_truths(patches)
             _check_accesses(patches, program.name, span_of)
             arguments = {each.name: _value(each, word) for each, word in zip(program.parameters, words, strict=True)}
             _BUILDER.set_grid_dim(*grid)
@@ -71,6 +72,17 @@ def _let_kernels_call_each_other(patches: Any) -> None:
     for name, member in list(vars(tl.tensor).items()):
         if isinstance(member, JITFunction):
             patches.set_attr(tl.tensor, name, functools.partialmethod(_as_python(member)))
+
+
+def _spread_truths_as_truths(patches: Any) -> None:
+    """The interpreter labels a comparison with its operands' type, which a scalar would take on as it is broadcast."""
+    splat = type(_BUILDER).create_splat
+
+    def spread(builder: Any, block: Any, scalar: Any) -> Any:
+        is_truth = scalar.data.dtype == np.bool_
+        return splat(builder, block, interpreter.TensorHandle(scalar.data, tl.int1) if is_truth else scalar)
+
+    patches.set_attr(type(_BUILDER), "create_splat", spread)
 
 
 def _check_accesses(patches: Any, name: str, span_of: SpanOf) -> None:
