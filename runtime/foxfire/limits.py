@@ -22,6 +22,7 @@ class Limits:
     max_nodes: int = 1_000_000
     max_nesting: int = 32
     max_cached_plans: int = 256
+    max_cache_bytes: int = 16 << 30
 
     def __post_init__(self) -> None:
         for field in fields(self):

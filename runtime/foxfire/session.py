@@ -5,13 +5,12 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import onnx
-
+from foxfire.cache.sources import model_source
 from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.loader import load
+from foxfire.forking import importing
 from foxfire.host.devices.spec import with_precision
 from foxfire.host.manager import MAX_CALLERS, Batching, HostManager, Network, shared_host
 from foxfire.host.placing.plan import PlanSource, read_plan
@@ -19,9 +18,12 @@ from foxfire.report import Report
 from foxfire.state import CarriedPairs, as_carried
 from foxfire.tracing import Trace
 
+if TYPE_CHECKING:
+    import onnx
+
 __all__ = ["Session", "SessionSequence", "check"]
 
-Model: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 
 class Session:
@@ -48,7 +50,7 @@ class Session:
         host = _host(backend, threads, devices, precision)
         name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
         self._network = host.add(
-            load(model),
+            model_source(model),
             name=name,
             plan=read_plan(plan),
             batching=Batching() if batching else None,
@@ -160,6 +162,8 @@ def check(
 
     A fault in the model is not raised: it is the report's status.
     """
+    with importing():
+        from foxfire.graph.loader import load
     host, plan = _host(backend, threads, devices, precision), read_plan(plan)
     try:
         return host.check(load(model, weights=False), plan)

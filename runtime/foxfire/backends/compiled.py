@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from foxfire.backends.protocol import Assessment, Executable
+from foxfire.compiler.executable import Build
 from foxfire.compiler.ir.steps import LoweredGraph
 from foxfire.compiler.run.arena import Arenas
 from foxfire.compiler.run.machine import Machine
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 class CompiledBackend(ABC):
     name: str
+    # All that decides what it makes of a Function, if its Code can be pickled and its weights are in the host's memory.
+    cache_identity: str | None = None
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.memory, self.arenas = machine, machine.memory, Arenas(machine)
@@ -42,7 +45,10 @@ class CompiledBackend(ABC):
         return self._compiler().lower(function)
 
     def compile(self, function: Function) -> Executable:
-        return self._compiler().compile(function)
+        return self.build(function).executable()
+
+    def build(self, function: Function) -> Build:
+        return self._compiler().build(function)
 
     def _compiler(self) -> Compiler:
         with importing():

@@ -1,4 +1,4 @@
-"""From a Function to verdicts, steps or an Executable, for any compiled backend."""
+"""From a Function to verdicts, steps or a Build, for any compiled backend."""
 
 import functools
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from foxfire.backends import interpreter
-from foxfire.backends.protocol import Assessment, Executable, Verdict
-from foxfire.compiler.executable import CompiledFunction
+from foxfire.backends.protocol import Assessment, Verdict
+from foxfire.cache.restoring import Later
+from foxfire.compiler.executable import Build
 from foxfire.compiler.ir.steps import Emulation, LoweredGraph
 from foxfire.compiler.lower.driver import choose_recipes, keep_assumptions
 from foxfire.compiler.lower.emitter import Emitter
@@ -18,6 +19,7 @@ from foxfire.compiler.run.machine import Machine
 from foxfire.compiler.run.originals import Originals
 from foxfire.compiler.run.resources import Resources, weight_bytes
 from foxfire.graph.function import Function, origins, subgraphs
+from foxfire.graph.outline import Outline
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
@@ -61,14 +63,15 @@ class Compiler:
         new_emitter = functools.partial(self.new_emitter, may_read_weights=True)
         return choose_recipes(function, self.lowerings, new_emitter).run()
 
-    def compile(self, function: Function) -> Executable:
+    def build(self, function: Function) -> Build:
         rewritten = streamline(decompose(function))
         lowered = self.lower(rewritten)
         if rewritten is not function:
             keep_assumptions(function, lowered)
         originals = Originals(function, lowered, self.machine)
         resources = Resources(lowered, self.machine, self.arenas)
-        return CompiledFunction(lowered, rewritten, originals.function(resources), resources)
+        given = originals.function(resources)
+        return Build(resources, lowered, Outline.of(rewritten), None if given is None else Later.of(given))
 
 
 def _rounded_names(graph: ir.Graph, lowered: LoweredGraph) -> set[str]:

@@ -1,1 +1,1 @@
-"""Keeps compiled models on disk, so that a second load does no work on the graph. docs/cache.md explains it. Private."""
+"""Keeps compiled models on disk, so that a second load does no work on the graph. See docs/cache.md. Private."""

@@ -16,6 +16,9 @@ import numpy as np
 from foxfire import system
 from foxfire.limits import LIMITS
 
+# The (domain, name) of each that is registered. One may take the place of a function that a model defines.
+CUSTOM_OPERATORS: set[tuple[str, str]] = set()
+
 _CHUNK_BYTES = 1 << 20
 _CHUNKS_FOR_A_THREAD = 8
 _MAX_THREADS = 16
@@ -63,10 +66,10 @@ def sha256(data: Any) -> bytes:
 
 
 def key_of(*parts: object) -> str | None:
-    """It covers Foxfire's code, its libraries and its limits too. None if a part is of a type that it cannot tell."""
+    """It covers Foxfire's code, libraries, limits and custom operators too. None if a part is of an unknown type."""
     limits = {name: value for name, value in vars(LIMITS).items() if name not in _LIMITS_OF_NO_EFFECT}
     try:
-        return sha256(json.dumps([_INSTALLATION, limits, parts], default=_as_json).encode()).hex()
+        return sha256(json.dumps([_INSTALLATION, limits, CUSTOM_OPERATORS, parts], default=_as_json).encode()).hex()
     except (TypeError, ValueError, RecursionError):
         return None
 

@@ -68,7 +68,10 @@ class Derivation(Generic[_Value]):
     """Its `key` is None unless it stems from files alone. Without one, nothing of it is ever written to disk."""
 
     def __init__(
-        self, make: Callable[[], _Value], key: Callable[[], str | None] = type(None), contents: _Contents | None = None
+        self,
+        make: Callable[[], _Value],
+        key: Callable[[], str | None] = lambda: None,
+        contents: _Contents | None = None,
     ) -> None:
         self._make, self._key, self._contents = make, key, contents
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from foxfire.cache.restoring import Later
 from foxfire.compiler.ir.buffers import Buffer, Imported
 from foxfire.compiler.ir.steps import Emulation, Export, LoweredGraph
 from foxfire.compiler.run.blas import blas_threads
@@ -18,6 +19,7 @@ from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.forking import importing
+from foxfire.graph.outline import Outline
 from foxfire.limits import check_tensor_size
 from foxfire.operators.traits import Trait
 from foxfire.values import HOST_MEMORY, DeviceTensor, read_only
@@ -33,7 +35,7 @@ _CACHED_CHOICES = 16
 class _Runnable:
     """`blas_threads` is 0 if NumPy multiplies no matrices. `sources` tell apart the outputs that are new memory."""
 
-    def __init__(self, function: Function, program: Program, blas_threads: int, sources: Mapping[str, object]) -> None:
+    def __init__(self, function: Outline, program: Program, blas_threads: int, sources: Mapping[str, object]) -> None:
         self._program, self._blas_threads = program, blas_threads
         self._inputs = [spec.name for spec in function.inputs]
         positions = {spec.name: index for index, spec in enumerate(function.outputs)}
@@ -69,17 +71,32 @@ class InterpretedFunction(_Runnable):
         with importing():
             from foxfire.compiler.lower.emulation import emulate
 
-        program = Program(emulate(function.graph), function, None, reads_late=reads_late)
-        super().__init__(function, program, threads, {})
+        outline = Outline.of(function)
+        program = Program(emulate(function.graph), outline, None, reads_late=reads_late)
+        super().__init__(outline, program, threads, {})
 
     def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
         return self._compute(inputs, outputs, context)
 
 
-class CompiledFunction(_Runnable):
-    """`lowered` is of `function`, a rewrite of `given`, which is interpreted for inputs that have no plan."""
+class Build(NamedTuple):
+    """`lowered` is of `function`, a rewrite of `given`, which is interpreted for inputs that have no plan.
 
-    def __init__(self, lowered: LoweredGraph, function: Function, given: Function | None, resources: Resources) -> None:
+    It can be pickled until its `executable` is made, which takes the graph's nodes out of it.
+    """
+
+    resources: Resources
+    lowered: LoweredGraph
+    function: Outline
+    given: Later[Function] | None
+
+    def executable(self) -> CompiledFunction:
+        return CompiledFunction(self)
+
+
+class CompiledFunction(_Runnable):
+    def __init__(self, build: Build) -> None:
+        resources, lowered, function, given = build
         emulated = [item for graph in lowered.all_graphs() for item in graph.items if isinstance(item, Emulation)]
         self._machine = machine = resources.machine
         self._given, self._sources = given, _sources(lowered, function)
@@ -98,7 +115,7 @@ class CompiledFunction(_Runnable):
         else:
             return results if self._machine.memory is HOST_MEMORY else self._owned_on_device(results)
         # Out here the exception is gone, and with it the memory of the attempt.
-        interpreted = InterpretedFunction(self._given, self._machine.host_threads, reads_late=True)
+        interpreted = InterpretedFunction(self._given.get(), self._machine.host_threads, reads_late=True)
         return interpreted.run({name: self._machine.download(each) for name, each in inputs.items()}, outputs, context)
 
     def _owned_on_device(self, results: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +142,7 @@ def _may_use_blas(node: ir.Node) -> bool:
     return not _has(node, Trait.MOVEMENT, Trait.ELEMENTWISE, Trait.CLERICAL)
 
 
-def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
+def _sources(lowered: LoweredGraph, function: Outline) -> dict[str, Buffer]:
     """The buffer of each output that steps write."""
     exports = (item for item in lowered.items if isinstance(item, Export))
     buffers = {export.slot: export.buffer for export in exports if not isinstance(export.buffer, Imported)}
@@ -133,7 +150,7 @@ def _sources(lowered: LoweredGraph, function: Function) -> dict[str, Buffer]:
     return {spec.name: buffers[slot] for spec, (slot, _) in slots if slot in buffers}
 
 
-def _new_values(lowered: LoweredGraph, function: Function) -> dict[str, int]:
+def _new_values(lowered: LoweredGraph, function: Outline) -> dict[str, int]:
     """The slot of each output that a kernel is known to make afresh."""
     nodes = (item for item in lowered.items if isinstance(item, Emulation) and not item.bodies)
     new = {slot for item in nodes if _has(item.node, Trait.CLERICAL) for slot in item.writes}

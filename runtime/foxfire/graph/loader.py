@@ -13,14 +13,14 @@ from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, make_constant, publish, values_of
 from foxfire.graph.protobuf import formats
-from foxfire.graph.protobuf.storage import File, Folder, InMemory, Storage
+from foxfire.graph.protobuf.storage import InMemory, ModelFiles
 from foxfire.graph.reading import glow
 from foxfire.graph.reading.reader import GraphReader, read_opsets
 from foxfire.graph.schemas import spell, tensor_type
 from foxfire.graph.tensors import AbsentTensor, TensorReader, text
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | ModelFiles
 
 _MOST_DEFAULTS_AMONG_WEIGHTS = 16
 
@@ -57,15 +57,14 @@ def open_model(source: Source, *, weights: bool = True) -> tuple[onnx.ModelProto
     if isinstance(source, onnx.ModelProto):
         return source, TensorReader(weights=weights)
     if isinstance(source, bytes | bytearray | memoryview):
-        storage: Storage = InMemory(bytes(source))
+        storage = InMemory(bytes(source))
         return formats.parse(storage), TensorReader(storage, weights=weights)
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike | ModelFiles):
         message = f"a model is a path, bytes or a ModelProto, got {type(source).__name__}"
         raise FoxfireError(Status.INVALID_MODEL, message)
-    path = Path(source)
-    storage = File(path)
+    path, own, folder = source if isinstance(source, ModelFiles) else ModelFiles.open(Path(source))
     try:
-        return formats.parse(storage), TensorReader(storage, Folder(path), weights=weights)
+        return formats.parse(own), TensorReader(own, folder, weights=weights)
     except FoxfireError as error:
         raise error.within(repr(str(path))) from None
 

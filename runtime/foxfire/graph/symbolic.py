@@ -33,6 +33,9 @@ class Atom:
         self.kind, self.operands, self.name, self.bounds = kind, operands, name, bounds
         self.serial = next(_SERIALS)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _interned, (self.kind, self.operands, self.bounds, self.name)
+
 
 _SERIALS = itertools.count()
 _ATOMS: weakref.WeakValueDictionary[object, Atom] = weakref.WeakValueDictionary()
@@ -51,6 +54,9 @@ class Expr:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reordered, (list(self.terms.items()),)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.terms == other.terms
@@ -132,12 +138,21 @@ def _polynomial(terms: Terms) -> Dim:
 
 
 def _atom(kind: str, operands: tuple[Dim, ...], bounds: Bounds, name: str = "") -> Expr:
+    return Expr({(_interned(kind, operands, bounds, name),): 1})
+
+
+def _interned(kind: str, operands: tuple[Dim, ...], bounds: Bounds, name: str) -> Atom:
     key = kind, name, operands if kind in ("div", "if_zero") else frozenset(operands)
     with _LOCK:
         atom = _ATOMS.get(key)
         if atom is None:
             atom = _ATOMS[key] = Atom(kind, operands, name, _widened(*bounds))
-    return Expr({(atom,): 1})
+    return atom
+
+
+def _reordered(terms: Iterable[tuple[Monomial, int]]) -> Expr:
+    """Of terms from another process, where the atoms had other serials."""
+    return Expr({tuple(sorted(monomial, key=_serial)): coefficient for monomial, coefficient in terms})
 
 
 def _bounds(dim: Dim) -> Bounds:

@@ -42,6 +42,7 @@ class DeferredTensor(ir.LazyTensor):
             return ir.Tensor(array)
 
         super().__init__(evaluate, ir.DataType(code), ir.Shape(shape, frozen=True))
+        self.make = make
 
 
 class AbsentTensor(DeferredTensor):

@@ -1,29 +1,34 @@
 """The host: its devices, and the networks loaded on them."""
 
+from __future__ import annotations
+
 import functools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from foxfire import system
+from foxfire.cache.sources import ModelSource, as_source
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
-from foxfire.host.carried import Carrying, carry
-from foxfire.host.devices.device import DeviceManager
+from foxfire.forking import importing
+from foxfire.host.built import BuiltModel
+from foxfire.host.caching import find_or_build
+from foxfire.host.devices.device import DeviceManager, Footprint
 from foxfire.host.devices.spec import parse_devices
 from foxfire.host.network import Network
-from foxfire.host.placing.placement import Placement, place
 from foxfire.host.placing.plan import PlanSource, parse_plan
-from foxfire.host.running.batching import Batcher, Batching, RaggedRows, StackedRows, SteppedSequences
-from foxfire.host.running.itinerary import CompiledPartition
+from foxfire.host.running.batching import Batcher, Batching
 from foxfire.host.running.job import as_foxfire_error
-from foxfire.host.running.lane import Lane
 from foxfire.host.running.run import Run, RunTarget
 from foxfire.host.running.scheduler import Scheduler
 from foxfire.host.running.sequence import RunSequence
 from foxfire.report import Report
 from foxfire.state import Carried
 from foxfire.tracing import Trace
+
+if TYPE_CHECKING:
+    from foxfire.graph.function import Function
 
 __all__ = ["Batching", "HostManager", "Network", "Run", "RunSequence", "shared_host"]
 
@@ -37,7 +42,7 @@ class HostManager:
     """`max_queue` bounds the requests that wait for each network, and `max_host_queue` those for all together.
 
     `tracer`, if it is set, is asked for a Trace for each run that comes without one. Each of `load_observers`
-    is called with each new network and the Function that it was made from.
+    is called with each new network and the model that it was made from.
     """
 
     def __init__(
@@ -58,13 +63,13 @@ class HostManager:
         self.scheduler = Scheduler(max_host_queue)
         self._max_queue = max_queue
         self.tracer: Callable[[RunTarget], Trace | None] | None = None
-        self.load_observers: list[Callable[[Network, Function], None]] = []
+        self.load_observers: list[Callable[[Network, ModelSource], None]] = []
         self._networks: dict[Network, object] = {}  # Each with the token that its memory is reserved under.
         self._loading: set[object] = set()
         self._closed = False
         _hosts.add(self)
 
-    def __enter__(self) -> "HostManager":
+    def __enter__(self) -> HostManager:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -87,14 +92,16 @@ class HostManager:
 
     def check(self, function: Function, plan: PlanSource = None, carried: Sequence[Carried] = ()) -> Report:
         """What `add` would do now. A fault in the model or the plan is the report's status."""
+        with importing():
+            from foxfire.host import building
         try:
-            return self._place(carry(function, carried).function, plan).report
+            return building.check(function, self.devices, plan, carried)
         except FoxfireError as error:
             return Report(error.status, error.message)
 
     def add(
         self,
-        function: Function,
+        model: Function | ModelSource,
         *,
         name: str,
         plan: PlanSource = None,
@@ -102,26 +109,27 @@ class HostManager:
         carried: Sequence[Carried] = (),
         max_queue: int | None = None,
     ) -> Network:
-        """Optimise, place and compile a model. If that fails, the host is left as it was.
+        """Optimise, place and compile a model, or take it from the cache. If that fails, the host is left as it was.
 
         `name` is a label, and need not be unique. `Batching` has effect only if `report.batchable`; a `Batcher` of the
         caller's own answers for itself. With `carried` pairs, each run belongs to a sequence.
         """
-        token = object()
+        token, source, rows_first = object(), as_source(model), bool(carried) and isinstance(batching, Batching)
+        reserve = functools.partial(self._reserve, token)
+
+        def build() -> BuiltModel:
+            with importing():
+                from foxfire.host import building
+            return building.build(source.value, self.devices, plan, carried, rows_first, reserve)
+
         try:
             self._loading.add(token)
-            carrying = carry(function, carried, rows_first=isinstance(batching, Batching))
-            placement = self._reserve(carrying.function, plan, token)
-            partitions = [
-                CompiledPartition.compile(index, partition.piece.function, partition.devices, placement.packed)
-                for index, partition in enumerate(placement.partitions)
-            ]
-            batcher = _batcher(batching, carrying, placement.report)
-            max_queue = self._max_queue if max_queue is None else max_queue
-            lane = Lane(name, partitions, carrying.binder, carrying.states, batcher, max_queue)
-            network = Network(self, lane, placement.report)
+            options = parse_plan(plan), carried, rows_first
+            built, cache_use = find_or_build(source, self.devices, options, build, reserve)
+            lane = built.start(name, batching, self._max_queue if max_queue is None else max_queue)
+            network = Network(self, lane, built.report, cache_use)
             for observer in self.load_observers:
-                observer(network, function)
+                observer(network, source)
             self._publish(network, token)
         except BaseException as error:
             self._refund(token)
@@ -130,7 +138,7 @@ class HostManager:
             raise
         finally:
             self._loading.discard(token)
-        del placement, carrying
+        del built
         system.return_free_memory()
         return network
 
@@ -153,31 +161,15 @@ class HostManager:
             network.release()
         self.scheduler.close()
 
-    def _place(self, function: Function, plan: PlanSource) -> Placement:
-        try:
-            return place(function, self.devices, parse_plan(plan))
-        except FoxfireError:
-            raise
-        except Exception as error:
-            raise as_foxfire_error(error, "placing the model") from error
-
-    def _reserve(self, function: Function, plan: PlanSource, token: object) -> Placement:
-        """Place a model and take its memory, on all of its devices or on none."""
-        while True:
-            before = [device.resident for device in self.devices]
-            placement = self._place(function, plan)
-            if not placement.report.ok:
-                raise FoxfireError(placement.report.status, placement.report.message)
-            with self.scheduler.lock:
-                try:
-                    for device, footprint in placement.footprints.items():
-                        device.reserve(token, footprint)
-                    return placement
-                except FoxfireError:
-                    self._refund(token)
-                    if before == [device.resident for device in self.devices]:
-                        raise
-                    # Another load took the room meanwhile, and there may be room elsewhere.
+    def _reserve(self, token: object, footprints: Mapping[DeviceManager, Footprint]) -> None:
+        """Take a model's memory, on all of its devices or on none."""
+        with self.scheduler.lock:
+            try:
+                for device, footprint in footprints.items():
+                    device.reserve(token, footprint)
+            except FoxfireError:
+                self._refund(token)
+                raise
 
     def _publish(self, network: Network, token: object) -> None:
         with self.scheduler.lock:
@@ -200,20 +192,7 @@ class HostManager:
         self._loading.clear()
 
 
-def _batcher(batching: Batching | Batcher | None, carrying: Carrying, report: Report) -> Batcher | None:
-    if not isinstance(batching, Batching):
-        return batching
-    if not report.batchable:
-        return None
-    inputs, defaults = carrying.function.inputs, carrying.function.defaults
-    if carrying.states:
-        return SteppedSequences(batching, inputs, defaults, [state.input for state in carrying.states])
-    if report.unpadded_outputs:
-        return RaggedRows(batching, inputs, defaults, report.unpadded_outputs)
-    return StackedRows(batching, inputs, defaults)
-
-
-_hosts: "weakref.WeakSet[HostManager]" = weakref.WeakSet()
+_hosts: weakref.WeakSet[HostManager] = weakref.WeakSet()
 
 
 def _after_fork() -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
+from foxfire.host.caching import CacheUse
 from foxfire.host.running.batching import RaggedRows
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.lane import Lane
@@ -33,12 +34,13 @@ class NetworkOwner(Protocol):
 class Network:
     """It keeps the model's signature and its Executables, and nothing of its graph."""
 
-    def __init__(self, host: NetworkOwner, lane: Lane, report: Report) -> None:
+    def __init__(self, host: NetworkOwner, lane: Lane, report: Report, cache_use: CacheUse) -> None:
         self.name = lane.name
         self.binder = lane.binder
         self.inputs = lane.binder.inputs
         self.outputs = lane.binder.outputs
         self.report = report
+        self.cache_use = cache_use
         self.lane = lane
         self._host = host
         self._scheduler = host.scheduler

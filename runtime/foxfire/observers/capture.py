@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from foxfire.cache.sources import ModelSource
 from foxfire.dtypes import Value, ValueSpec, ValueType, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.forking import importing
@@ -39,12 +40,12 @@ class Capture:
         self._saved: weakref.WeakKeyDictionary[RunTarget, tuple[Path, Iterator[int]]] = weakref.WeakKeyDictionary()
         self._complain = Complaint("a capture is incomplete")
 
-    def save_model(self, network: Network, function: Function) -> None:
+    def save_model(self, network: Network, model: ModelSource) -> None:
         if network.lane.in_place:  # Its runs cannot be replayed, and their inputs hold other callers' state.
             return
         label = re.sub(r"[^A-Za-z0-9_]+", "-", network.name).strip("-")[:64] or "model"
         folder = self._folder / f"{label}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}"
-        if self._publish(folder, partial(_write_model, network.name, function)):
+        if self._publish(folder, partial(_write_model, network.name, model.value)):
             self._saved[network] = folder, itertools.count()
 
     def save_run(self, run: Run) -> None:

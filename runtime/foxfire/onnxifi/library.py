@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from foxfire.cache.sources import ModelSource
 from foxfire.descriptors import Inputs, Outputs, Result, succeeded
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
 from foxfire.graph.loader import Source, load
 from foxfire.host.manager import HostManager, Network
 from foxfire.host.placing.plan import PlanSource, parse_plan
@@ -234,9 +234,9 @@ class Library:
             raise
         return handle
 
-    def note_served(self, network: Network, function: Function) -> None:
+    def note_served(self, network: Network, model: ModelSource) -> None:
         """A load observer: a network keeps nothing of its graph, so this is when its quantization can be read."""
-        self._served_scales[network] = find_scales(function)
+        self._served_scales[network] = model.fact(find_scales)
 
     def served(self, network: Network) -> Graph:
         """A graph without a handle, for one call, on a network that someone else owns."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
+from foxfire.cache.keys import CUSTOM_OPERATORS
 from foxfire.dtypes import type_code
 from foxfire.errors import FoxfireError, Status
 from foxfire.operators.record import Kernel, find_operator, operator
@@ -14,8 +15,6 @@ from foxfire.operators.traits import Trait
 from foxfire.values import read_only
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_registered: set[tuple[str, str]] = set()
 
 
 def register_operator(op_type: str, *, domain: str, since: int = 1) -> Callable[[F], F]:
@@ -26,7 +25,7 @@ def register_operator(op_type: str, *, domain: str, since: int = 1) -> Callable[
     """
     if domain == "ai.onnx" or domain in onnx.defs.C.schema_version_map() or not (domain and op_type):
         raise FoxfireError(Status.INVALID_NAME, f"an operator needs a name and a domain of your own, got {domain!r}")
-    if find_operator(domain, op_type).kernels and (domain, op_type) not in _registered:
+    if find_operator(domain, op_type).kernels and (domain, op_type) not in CUSTOM_OPERATORS:
         raise FoxfireError(Status.INVALID_NAME, f"operator {op_type!r} of domain {domain!r} is built in")
     if since < 1:
         raise FoxfireError(Status.INVALID_VALUE, f"opsets start at 1, got since={since}")
@@ -43,7 +42,7 @@ def register_operator(op_type: str, *, domain: str, since: int = 1) -> Callable[
                 raise FoxfireError(Status.INVALID_VALUE, message) from error
             return tuple(map(_checked, result if isinstance(result, tuple) else (result,)))
 
-        _registered.add((domain, op_type))
+        CUSTOM_OPERATORS.add((domain, op_type))
         kernels: dict[int, Kernel] = {**find_operator(domain, op_type).kernels, since: call}
         operator(op_type, domain, kernels=kernels, traits=Trait.OPAQUE)
         return function

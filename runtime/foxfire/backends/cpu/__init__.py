@@ -43,6 +43,7 @@ class CpuBackend(CompiledBackend):
     ) -> None:
         super().__init__(CpuMachine(target, threads, pool, cores))
         self._target, self._threads, self._may_round = target, threads, precision == "fast"
+        self.cache_identity = f"{target} {threads} {precision}"
 
     @property
     def lowerings(self) -> Lowerings:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Dim, compile_dims, symbols_of
 
@@ -44,6 +46,11 @@ class Derived(Buffer):
 
     make: Callable[..., Array]
     dims: tuple[Dim, ...]
+
+
+def listed(dtype: str, *numbers: int) -> Array:
+    """Makes the Derived table that holds its own dims."""
+    return np.array(numbers, dtype)
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from foxfire.compiler.ir.buffers import Buffer, Imported
+from foxfire.dtypes import Array
 from foxfire.graph.guards import Guard
 from foxfire.graph.symbolic import Dim, Expr
 
@@ -84,6 +85,15 @@ class Emulation:
     bodies: dict[ir.Graph, LoweredGraph]
 
 
+class _Elements(NamedTuple):
+    """Stands in for a constant's tensor, whose class takes long to import."""
+
+    array: Array
+
+    def numpy(self) -> Array:
+        return self.array
+
+
 Item = Step | Check | Export | Emulation
 
 
@@ -99,6 +109,11 @@ class LoweredGraph:
     constants: dict[int, ir.TensorProtocol] = field(default_factory=dict)
     producers: list[list[int]] = field(default_factory=list)
     outputs: list[tuple[int, int | None]] = field(default_factory=list)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only what running it takes."""
+        constants = {slot: _Elements(tensor.numpy()) for slot, tensor in self.constants.items()}
+        return vars(self) | {"rounded_nodes": [], "constants": constants}
 
     def all_graphs(self) -> list[LoweredGraph]:
         bodies = (body for item in self.items if isinstance(item, Emulation) for body in item.bodies.values())

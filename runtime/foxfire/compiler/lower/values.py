@@ -5,20 +5,16 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.compiler.ir.buffers import Buffer, Constant, Derived, Imported, Origin
+from foxfire.compiler.ir.buffers import Buffer, Constant, Derived, Imported, Origin, listed
 from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.steps import Export, LoweredGraph
 from foxfire.compiler.ir.terms import Term, constant, load, size_term
 from foxfire.compiler.ir.views import Shape, View
 from foxfire.compiler.lower.emitter import Emitter
-from foxfire.dtypes import Array, numpy_type
+from foxfire.dtypes import numpy_type
 from foxfire.graph.function import small_constant
 from foxfire.graph.symbolic import Dim, product
 from foxfire.operators.kit.facts import Shapes
-
-
-def _listed(dtype: str, *numbers: int) -> Array:
-    return np.array(numbers, dtype)
 
 
 @functools.cache  # NumPy works a name out anew each time.
@@ -74,7 +70,7 @@ class Values:
             return Imported(size, self._slots[value], dtype, self.shape(value))
         contents = self._shapes[value].contents
         assert contents is not None
-        return Derived(size, functools.partial(_listed, dtype), contents)
+        return Derived(size, functools.partial(listed, dtype), contents)
 
     def slot(self, value: ir.Value) -> int:
         """A slot that holds the value as an ordinary dense tensor."""

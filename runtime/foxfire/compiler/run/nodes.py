@@ -10,7 +10,8 @@ from foxfire.compiler.run.state import Sizes
 from foxfire.context import RunContext
 from foxfire.dtypes import Value, ValueType
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function, captures, subgraphs
+from foxfire.graph.function import captures, subgraphs
+from foxfire.graph.outline import Outline
 from foxfire.graph.schemas import value_type
 from foxfire.operators.calling import bind
 from foxfire.values import PlacedValue
@@ -57,7 +58,7 @@ class NodeCall:
     """
 
     def __init__(
-        self, node: ir.Node, function: Function, bodies: Mapping[ir.Graph, Body], download: Download | None = None
+        self, node: ir.Node, function: Outline, bodies: Mapping[ir.Graph, Body], download: Download | None = None
     ) -> None:
         self._kernel, self._download = bind(node, function.opset(node)), download
         self._gaps = [index for index, value in enumerate(node.inputs) if value is None]

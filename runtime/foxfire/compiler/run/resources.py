@@ -1,6 +1,7 @@
 """What a compiled Function computes with: its code and packed weights, and its device's machine and arenas."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,23 @@ class Resources:
             machine.upload(constant.make(), block, offset)
             del constant.make  # It may hold the unpacked weights, and so do the origins.
             constant.origins = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only for a machine that computes in the host's memory. A block is pickled as its bytes."""
+        tensors: dict[int, Any] = {}
+        weights = {}
+        for constant, (block, offset) in self._weights.items():
+            if id(block) not in tensors:
+                tensors[id(block)] = self.machine.as_tensor(block, np.dtype(np.uint8), (block.size,))
+            tensor = tensors[id(block)]
+            if tensor.flags.writeable:  # The padding is whatever the memory held before, perhaps a request.
+                tensor[offset + constant.size : offset + _padded(constant, self.machine)] = 0
+            weights[constant] = tensor, offset
+        return vars(self) | {"_weights": weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._weights = {each: (self.machine.as_block(tensor), at) for each, (tensor, at) in state["_weights"].items()}
 
     def number_of(self, symbol: Expr) -> int:
         """What stands for a symbol in a run's sizes. Numbers are quicker to look up."""

@@ -22,7 +22,7 @@ from foxfire.values import HOST_MEMORY, read_only
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from foxfire.graph.function import Function
+    from foxfire.graph.outline import Outline
 
 _CACHED_SCHEDULES = 16
 
@@ -41,7 +41,7 @@ def _numbered(readings: Iterable[Reading], resources: Resources | None) -> list[
 
 
 class _EmulatedNode:
-    def __init__(self, item: Emulation, function: Function, resources: Resources | None) -> None:
+    def __init__(self, item: Emulation, function: Outline, resources: Resources | None) -> None:
         with importing():
             from foxfire.compiler.run.nodes import NodeCall
 
@@ -87,7 +87,7 @@ class _Schedules:
     def __init__(
         self,
         lowered: LoweredGraph,
-        function: Function,
+        function: Outline,
         resources: Resources | None,
         late: Mapping[int, ir.TensorProtocol],
     ) -> None:
@@ -141,7 +141,7 @@ class Program:
     """Any number of threads may run it at once. It holds its constants, unless it `reads_late`, in each run."""
 
     def __init__(
-        self, lowered: LoweredGraph, function: Function, resources: Resources | None, *, reads_late: bool = False
+        self, lowered: LoweredGraph, function: Outline, resources: Resources | None, *, reads_late: bool = False
     ) -> None:
         self._slots: list[Value] = [None] * lowered.slot_count
         if not reads_late:

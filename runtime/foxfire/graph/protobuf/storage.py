@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class File:
         self._lock = threading.Lock()
         stream = self._open()
         self._identity = _identity(stream)
-        self.size = self._identity[0]
+        self.size, self._touched_ns = self._identity[0], os.fstat(stream.fileno()).st_ctime_ns
         self._kept = stream if keep_open else None
         if keep_open:
             weakref.finalize(self, stream.close)
@@ -88,6 +88,11 @@ class File:
                 done += count
         return data
 
+    def was_touched(self) -> bool:
+        """Since it was opened, by a time that no program can set back. Renaming it counts too."""
+        with self._opened() as stream:
+            return os.fstat(stream.fileno()).st_ctime_ns != self._touched_ns
+
 
 def _identity(stream: BinaryIO) -> tuple[int, int, int]:
     status = os.fstat(stream.fileno())
@@ -118,6 +123,9 @@ class Folder:
         self._roots = {_folder_id(hop.parent) for hop in _hops(model_path.absolute())} - {None}
         self._files: dict[str, File] = {}
 
+    def opened(self) -> list[str]:
+        return list(self._files)
+
     def has(self, location: str) -> bool:
         return os.path.lexists(self._base / location)
 
@@ -139,6 +147,18 @@ class Folder:
             return False
         store = hops[-2].parent / "../../blobs"
         return os.path.isfile(store / _HUB_STORE_MARKER) and _folder_id(store) == _folder_id(hops[-1].parent / "..")
+
+
+class ModelFiles(NamedTuple):
+    """A model on disk whose own file is open."""
+
+    path: Path
+    own: File
+    folder: Folder
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFiles":
+        return cls(path, File(path), Folder(path))
 
 
 def _hops(path: Path) -> list[Path]:

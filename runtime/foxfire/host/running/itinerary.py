@@ -1,19 +1,11 @@
 """A network's compiled partitions, and the way through them to a set of outputs."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from foxfire.backends.protocol import Executable
 from foxfire.host.binder import Binder
 from foxfire.host.devices.device import DeviceManager
-from foxfire.host.running.skipping import PaddingSkipper
-
-if TYPE_CHECKING:
-    from foxfire.graph.function import Function
-    from foxfire.passes.packing import PackedForm
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +17,6 @@ class CompiledPartition:
     outputs: tuple[str, ...]
     executables: Mapping[DeviceManager, Executable]
     binder: Binder
-
-    @classmethod
-    def compile(
-        cls, index: int, function: Function, devices: Iterable[DeviceManager], packed: PackedForm | None = None
-    ) -> CompiledPartition:
-        inputs, outputs = (tuple(spec.name for spec in specs) for specs in (function.inputs, function.outputs))
-        executables = {device: device.backend.compile(packed.function if packed else function) for device in devices}
-        if packed is not None:
-            executables = {device: PaddingSkipper(both, packed.packing) for device, both in executables.items()}
-        return cls(index, inputs, outputs, executables, Binder(function.inputs, function.outputs, {}))
 
     def idle_device(self, pinned: DeviceManager | None = None) -> DeviceManager | None:
         """The idlest of the devices that hold it, or `pinned` if that one must be used. None if they are busy."""

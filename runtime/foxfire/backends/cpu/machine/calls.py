@@ -50,6 +50,10 @@ class Routine:
     def identity(self) -> str:
         return f"{self.function.__module__}.{self.function.__qualname__}{self.fixed!r}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled with its code, so it need only differ from the others."""
+        return Routine, (None, self.abi, (self.identity(),))
+
     def source(self, target: Target, name: str) -> str:
         k = Builder(target, name, self.abi)
         self.function(k, *k.parameters, *self.fixed)
@@ -70,6 +74,10 @@ class KernelCall:
         self._function = function
         self.arguments: list[Dim | Address | Routine | Jump] = []
         self._skeleton = {name: _map_leaves(value, self._extract) for name, value in parameters.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It is pickled with its code, and without the generator, which takes long to import."""
+        return {"arguments": self.arguments}
 
     def _extract(self, leaf: Any) -> Any:
         slot = {int: _Slot.SIZE, Jump: _Slot.SIZE, Address: _Slot.ADDRESS, Routine: _Slot.ROUTINE}.get(type(leaf))

@@ -54,7 +54,7 @@ class _Library:
         except RuntimeError as error:
             message = f"cannot load machine code: {' '.join(str(error).split()):.300}"
             raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message) from None
-        self.addresses = {name: tracker[name] for name in objects}
+        self.objects, self.addresses = objects, {name: tracker[name] for name in objects}
         # At exit the code stays: another thread may be running it.
         weakref.finalize(self, _unload, tracker, jit).atexit = False
 
@@ -68,6 +68,10 @@ def _unload(tracker: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
 _LOADED: weakref.WeakValueDictionary[str, _Library] = weakref.WeakValueDictionary()
 
 
+# The name of each function, the code of each name, and what it is for.
+_Objects = tuple[dict[KernelCall | Routine, str], dict[str, bytes], Target]
+
+
 class MachineCode:
     """Loaded functions, which stay at their `addresses` for as long as this object lives."""
 
@@ -78,6 +82,14 @@ class MachineCode:
             name = names[function] = "f" + hashlib.sha256((prefix + function.identity()).encode()).hexdigest()[:40]
             if name not in objects:
                 objects[name] = cache.read(name) or self._compile(function, name, target)
+        self.__setstate__((names, objects, target))
+
+    def __getstate__(self) -> _Objects:
+        return self._names, {name: library.objects[name] for name, library in self._libraries.items()}, self._target
+
+    def __setstate__(self, state: _Objects) -> None:
+        names, objects, target = state
+        self._names, self._target = names, target
         with LLVM_LOCK:
             self._libraries = {name: library for name in objects if (library := _LOADED.get(name))}
             if missing := {name: code for name, code in objects.items() if name not in self._libraries}:

@@ -54,13 +54,18 @@ class CpuMachine(Machine):
     def load(self, steps: Sequence[Step]) -> Code:
         calls = [step.call.kernel for step in steps]
         routines = {each for call in calls for each in call.arguments if isinstance(each, Routine)}
-        pool = shared_pool(self._pool, self.host_threads, self._cores)
-        return _CpuCode(MachineCode([*calls, *routines], self._target), pool)
+        return _CpuCode(MachineCode([*calls, *routines], self._target), self)
+
+    def pool(self) -> Pool:
+        return shared_pool(self._pool, self.host_threads, self._cores)
 
 
 class _CpuCode(Code):
-    def __init__(self, code: MachineCode, pool: Pool) -> None:
-        self._code, self._pool = code, pool
+    def __init__(self, code: MachineCode, machine: CpuMachine) -> None:
+        self._code, self._machine, self._pool = code, machine, machine.pool()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CpuCode, (self._code, self._machine)
 
     def sizes(self, steps: Sequence[Step], numbers: Mapping[Buffer, int]) -> list[Dim]:
         """The table, which is a row for each step and then all their arguments; and last each step's scratch."""
