@@ -31,6 +31,9 @@ class Folder:
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
+    def path(self, user: int | None = None) -> Path:
+        return root() / f"{self._kind}-{os.geteuid() if user is None else user}"
+
     def open(self, key: str) -> BinaryIO:
         try:
             return self._open(key, os.geteuid())
@@ -91,16 +94,13 @@ class Folder:
                     total += status.st_size
 
     def _own(self) -> contextlib.AbstractContextManager[int]:
-        self._path(os.geteuid()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path().mkdir(mode=0o700, parents=True, exist_ok=True)
         return self._of(os.geteuid())
-
-    def _path(self, user: int) -> Path:
-        return root() / f"{self._kind}-{user}"
 
     @contextlib.contextmanager
     def _of(self, user: int) -> Iterator[int]:
         """Files are named from this descriptor, so whoever can write the folder above cannot swap it once checked."""
-        descriptor = os.open(self._path(user), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        descriptor = os.open(self.path(user), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             _check_owner(descriptor, user)
             yield descriptor

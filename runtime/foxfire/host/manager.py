@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from foxfire import system
+from foxfire import progress, system
 from foxfire.cache.sources import ModelSource, as_source
 from foxfire.errors import FoxfireError, Status
 from foxfire.forking import importing
@@ -118,9 +118,10 @@ class HostManager:
         reserve = functools.partial(self._reserve, token)
 
         def build() -> BuiltModel:
-            with importing():
-                from foxfire.host import building
-            return building.build(source.value, self.devices, plan, carried, rows_first, reserve)
+            with progress.compiling(name):
+                with importing():
+                    from foxfire.host import building
+                return building.build(source.value, self.devices, plan, carried, rows_first, reserve)
 
         try:
             self._loading.add(token)
