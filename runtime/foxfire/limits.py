@@ -9,6 +9,8 @@ from foxfire.errors import FoxfireError, Status
 
 # Support, placement and shape analysis may read a constant of up to this many elements, and no larger one.
 SMALL_TENSOR_ELEMENTS = 1024
+# In each page of a packed decoder's keys and values.
+PAGE_TOKENS = 64
 
 
 @dataclass

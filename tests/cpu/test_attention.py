@@ -13,7 +13,8 @@ from foxfire.backends.cpu import CpuBackend
 from foxfire.compiler import executable
 from foxfire.context import RunContext
 from foxfire.graph.loader import load
-from foxfire.operators.attention.packed import PAGE_TOKENS, layer_floats
+from foxfire.limits import PAGE_TOKENS
+from foxfire.operators.attention.packed import layer_floats
 from foxfire.operators.record import MICROSOFT, PRIVATE
 from foxfire.passes import optimize
 from foxfire.passes.attention import find_attentions

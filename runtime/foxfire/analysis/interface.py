@@ -1,85 +1,19 @@
 """What each input and output of a decoder-only model is for, so that it can be given tokens."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from foxfire.analysis.decoders import decoder_lengths, decoder_settings, state_pairs
 from foxfire.analysis.free_axes import InputAxis
 from foxfire.analysis.shapes import analyze
-from foxfire.dtypes import Array, ValueSpec, numpy_type
+from foxfire.analysis.stepping import DecoderInterface, Meaning, State, StepInput
+from foxfire.dtypes import ValueSpec, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs
 from foxfire.operators.record import inputs_with, operator_of
 from foxfire.operators.traits import Role, Trait
-
-
-class Meaning(Enum):
-    TOKENS = auto()
-    POSITIONS = auto()
-    MASK = auto()
-    HAS_PAST = auto()
-    LAST_POSITION = auto()
-    TOTAL_LENGTH = auto()
-    LOGITS_TO_KEEP = auto()
-
-
-class StepInput(NamedTuple):
-    """An input that each step must give. `shape` is for one sequence, with -1 where tokens are counted."""
-
-    name: str
-    meaning: Meaning
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-
-class State(NamedTuple):
-    """`shape` is that of one sequence before its first token. A cache of attention grows along `token_axis`."""
-
-    input: str
-    output: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    token_axis: int | None
-
-
-@dataclass(frozen=True)
-class DecoderInterface:
-    """`takes_chunks` says that a prompt gives the same however it is split. Any model takes one whole, unless it
-    `takes_one_token` at a time."""
-
-    inputs: tuple[StepInput, ...]
-    states: tuple[State, ...]
-    logits: str
-    vocabulary_size: int | None
-    position_limit: int | None
-    takes_one_token: bool
-    takes_chunks: bool
-
-    def named(self, meaning: Meaning) -> list[str]:
-        return [each.name for each in self.inputs if each.meaning is meaning]
-
-    def feed(self, tokens: Sequence[int], past: int) -> dict[str, Array]:
-        """All inputs but the states, for `tokens` that follow `past` others."""
-        total = past + len(tokens)
-        contents: dict[Meaning, Any] = {
-            Meaning.TOKENS: tokens,
-            Meaning.POSITIONS: np.arange(past, total),
-            Meaning.MASK: np.ones(total, bool),
-            Meaning.HAS_PAST: past > 0,
-            Meaning.LAST_POSITION: total - 1,
-            Meaning.TOTAL_LENGTH: total,
-            Meaning.LOGITS_TO_KEEP: 1,
-        }
-        feed = {}
-        for name, meaning, dtype, shape in self.inputs:
-            content = np.asarray(contents[meaning], dtype)
-            feed[name] = np.broadcast_to(content, [content.size if dim < 0 else dim for dim in shape]).copy()
-        return feed
 
 
 def find_interface(function: Function, config: Mapping[str, Any]) -> DecoderInterface:

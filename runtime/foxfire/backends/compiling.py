@@ -19,7 +19,7 @@ from foxfire.compiler.run.machine import Machine
 from foxfire.compiler.run.originals import Originals
 from foxfire.compiler.run.resources import Resources, weight_bytes
 from foxfire.graph.function import Function, origins, subgraphs
-from foxfire.graph.outline import Outline
+from foxfire.graph.outline import outline
 from foxfire.limits import SMALL_TENSOR_ELEMENTS
 from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
@@ -71,7 +71,7 @@ class Compiler:
         originals = Originals(function, lowered, self.machine)
         resources = Resources(lowered, self.machine, self.arenas)
         given = originals.function(resources)
-        return Build(resources, lowered, Outline.of(rewritten), None if given is None else Later.of(given))
+        return Build(resources, lowered, outline(rewritten), None if given is None else Later.of(given))
 
 
 def _rounded_names(graph: ir.Graph, lowered: LoweredGraph) -> set[str]:

@@ -6,6 +6,7 @@ import io
 import marshal
 import os
 import pickle
+import sys
 from collections.abc import Hashable
 from types import FunctionType
 from typing import Any, BinaryIO
@@ -15,7 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from foxfire.cache import restoring
 from foxfire.cache.graphs import reduce_graph_part
-from foxfire.cache.restoring import MEMORY, Later, Shared
+from foxfire.cache.restoring import MEMORY, REDUCTION, Later, Shared
 from foxfire.dtypes import Array
 from foxfire.graph.symbolic import Expr
 
@@ -85,9 +86,16 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Later):
             inner = _Pickler(self._spans, self._shared, with_weights=True)
             return restoring.later, (inner.pickled(value.get()), inner.used)
-        if isinstance(value, FunctionType) and "<" in value.__qualname__:
-            return _reduce_closure(value)
+        if isinstance(value, FunctionType) and not _has_global_name(value):
+            return vars(value).get(REDUCTION) or _reduce_closure(value)
         return reduce_graph_part(value, with_weights=self._with_weights)
+
+
+def _has_global_name(function: FunctionType) -> bool:
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function
 
 
 def _reduce_closure(function: FunctionType) -> Any:

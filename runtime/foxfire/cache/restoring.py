@@ -16,6 +16,8 @@ from foxfire.forking import import_module, importing
 Shared: TypeAlias = Mapping[Hashable, Any]
 # The name of the entry's own bytes, in which its arrays lie.
 MEMORY = "memory"
+# A closure that another library made says under this attribute how to make it again, as `__reduce__` would.
+REDUCTION = "foxfire_reduction"
 
 _Value = TypeVar("_Value")
 

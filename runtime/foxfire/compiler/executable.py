@@ -19,7 +19,7 @@ from foxfire.context import RunContext
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.forking import importing
-from foxfire.graph.outline import Outline
+from foxfire.graph.outline import Outline, outline
 from foxfire.limits import check_tensor_size
 from foxfire.operators.traits import Trait
 from foxfire.values import HOST_MEMORY, DeviceTensor, read_only
@@ -71,9 +71,8 @@ class InterpretedFunction(_Runnable):
         with importing():
             from foxfire.compiler.lower.emulation import emulate
 
-        outline = Outline.of(function)
-        program = Program(emulate(function.graph), outline, None, reads_late=reads_late)
-        super().__init__(outline, program, threads, {})
+        program = Program(emulate(function.graph), outline(function), None, reads_late=reads_late)
+        super().__init__(outline(function), program, threads, {})
 
     def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
         return self._compute(inputs, outputs, context)

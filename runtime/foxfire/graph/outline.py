@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from foxfire.dtypes import ValueSpec
+from foxfire.dtypes import Value, ValueSpec
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 class Outline(NamedTuple):
     inputs: tuple[ValueSpec, ...]
     outputs: tuple[ValueSpec, ...]
+    defaults: Mapping[str, Value]
     opsets: Mapping[str, int]
-
-    @classmethod
-    def of(cls, function: Function) -> Outline:
-        return cls(function.inputs, function.outputs, dict(function.model.opset_imports))
 
     def opset(self, node: ir.Node) -> int:
         """As `Function.opset`."""
         return node.version or self.opsets.get(node.domain, 1)
+
+
+def outline(function: Function) -> Outline:
+    return Outline(function.inputs, function.outputs, function.defaults, dict(function.model.opset_imports))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from foxfire.backends.compiled import CompiledBackend
 from foxfire.backends.protocol import Backend, Executable
+from foxfire.cache.keys import CUSTOM_OPERATORS
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function, all_graphs
 from foxfire.host.built import Build, BuiltModel, BuiltPartition
@@ -13,8 +14,6 @@ from foxfire.host.devices.device import DeviceManager
 from foxfire.host.placing.placement import Placement, place
 from foxfire.host.placing.plan import PlanSource, parse_plan
 from foxfire.host.running.job import as_foxfire_error
-from foxfire.operators.record import operator_of
-from foxfire.operators.traits import Trait
 from foxfire.report import Report
 from foxfire.state import Carried
 
@@ -50,7 +49,7 @@ def build(
         carrying.function.defaults,
         carrying.binder,
         carrying.states,
-        has_custom_operators=any(operator_of(node).has(Trait.OPAQUE) for graph in graphs for node in graph),
+        has_custom_operators=any((node.domain, node.op_type) in CUSTOM_OPERATORS for each in graphs for node in each),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from foxfire.cache.restoring import REDUCTION
 from foxfire.dtypes import Value, describe
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import place
@@ -51,7 +52,7 @@ def bind(node: ir.Node, opset: int, subgraphs: Mapping[str, Subgraph] | None = N
     """
     where, count = place(node), len(node.outputs)
     try:
-        function = np.errstate(all="ignore")(prepare(node, opset, subgraphs or {}))
+        function = _quiet(prepare(node, opset, subgraphs or {}))
     except FoxfireError as error:
         raise error.within(where) from None
 
@@ -72,6 +73,12 @@ def bind(node: ir.Node, opset: int, subgraphs: Mapping[str, Subgraph] | None = N
         return [each if type(each) is np.ndarray else _as_value(each) for each in results]
 
     return call
+
+
+def _quiet(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    quiet = np.errstate(all="ignore")(kernel)
+    vars(quiet)[REDUCTION] = _quiet, (kernel,)
+    return quiet
 
 
 def prepare(node: ir.Node, opset: int, subgraphs: Mapping[str, Subgraph]) -> Callable[..., Any]:

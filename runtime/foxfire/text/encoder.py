@@ -1,17 +1,24 @@
 """Runs texts of any lengths through a model that reads each of them whole."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from foxfire.cache.sources import ModelSource
 from foxfire.dtypes import Array, Value, ValueSpec, numpy_type
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
+from foxfire.forking import importing
+from foxfire.graph.outline import outline
 from foxfire.host.manager import Batching, Network
 from foxfire.text.files import CONFIG, TOKENIZER_CONFIG, TRANSFORMER_CONFIG, TextFiles
-from foxfire.text.pooling import POOLED_OUTPUT, Pooling, with_pooling
+from foxfire.text.pooling import POOLED_OUTPUT, Pooling
 from foxfire.text.tokenizer import UNSTATED_LIMIT, Tokenizer, Tokens
+
+if TYPE_CHECKING:
+    from foxfire.graph.function import Function
 
 # Stands in for `Network.run`.
 RunCall: TypeAlias = Callable[..., Mapping[str, Value]]
@@ -27,13 +34,14 @@ _LONG_TEXT = 512
 
 
 class Encoder:
-    """Its owner compiles `function` and gives it the network. `limit` counts a text's special tokens too."""
+    """Its owner compiles `model` and gives it the network. `limit` counts a text's special tokens too."""
 
     _network: Network
     _max_rows: int
 
-    def __init__(self, function: Function, files: TextFiles) -> None:
-        self.function: Function | None = function
+    def __init__(self, model: ModelSource, files: TextFiles) -> None:
+        self.model: ModelSource | None = model
+        function = model.fact(outline)
         self.outputs = function.outputs
         self._inputs = {spec.name: spec for spec in function.inputs if spec.required}
         _check_inputs(self._inputs)
@@ -53,15 +61,15 @@ class Encoder:
 
     def add_pooling(self, output: str, pooling: Pooling) -> str:
         """Have the graph pool an output, and give the result's name."""
-        assert self.function is not None
+        assert self.model is not None
         mask, skip = _MASK if _MASK in self._inputs else None, None if pooling.includes_prompt else _SKIPPED
-        self.function = with_pooling(self.function, output, mask, pooling.modes, skip)
+        self.model = self.model.then(_with_pooling, output, mask, pooling.modes, skip)
         return POOLED_OUTPUT
 
     def attach(self, network: Network, max_rows: int = Batching.max_batch_size) -> None:
         """Other users of the network still see the model as it was written."""
         network.hide(POOLED_OUTPUT, _SKIPPED)
-        self._network, self.function = network, None
+        self._network, self.model = network, None
         # Where rows are not independent, as with dynamic quantization, a text's answer would depend on its company.
         self._max_rows = max_rows if network.report.batchable and not self._fixed_rows else 1
 
@@ -137,3 +145,9 @@ def _empty_cache(spec: ValueSpec, rows: int) -> Array:
 
 def _dtype(spec: ValueSpec) -> np.dtype:
     return numpy_type(spec.declared.code)
+
+
+def _with_pooling(function: Function, *arguments: Any) -> Function:
+    with importing():
+        from foxfire.text.pooled_graph import with_pooling
+    return with_pooling(function, *arguments)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from foxfire.cache.sources import ModelSource
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
 from foxfire.host.manager import HostManager
 from foxfire.text.decoding import Decoder, Generation, Sampling
 from foxfire.text.files import CONFIG, GENAI_CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, TextFiles, bad_file
@@ -73,7 +73,7 @@ class TextGenerator:
     task = "completions"
 
     def __init__(
-        self, host: HostManager, function: Function, files: TextFiles, name: str, max_queue: int | None = None
+        self, host: HostManager, model: ModelSource, files: TextFiles, name: str, max_queue: int | None = None
     ) -> None:
         self._tokenizer = tokenizer = Tokenizer(files)
         self._frame = tokenizer.single
@@ -90,7 +90,7 @@ class TextGenerator:
         config = config.inner("text_config") or config
         stated = genai.size("context_length") or config.size("max_position_embeddings") or config.size("n_positions")
         stated = stated or files.settings(TOKENIZER_CONFIG).size("model_max_length") or UNSTATED_LIMIT
-        self.decoder = Decoder(host, function, name=name, context_limit=stated, config=config, max_queue=max_queue)
+        self.decoder = Decoder(host, model, name=name, context_limit=stated, config=config, max_queue=max_queue)
         self.limit: int = self.decoder.context_limit or stated
 
     def encode_prompt(self, prompt: str | Sequence[int]) -> list[int]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from foxfire import hub
+from foxfire.cache.sources import model_source
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.loader import load
 from foxfire.host.manager import MAX_CALLERS, Batching, HostManager, shared_host
 from foxfire.text.decoding import Sampling
 from foxfire.text.embedding import Embedder
@@ -39,18 +39,18 @@ class TextModel:
     ) -> None:
         check_pooling(pooling)
         self.name, path, files = _locate(os.fspath(model))
-        function = load(path)
+        source = model_source(path)
         if devices is None:
             host = shared_host("cpu", threads)
         else:
             host = HostManager(devices, threads=threads, max_queue=MAX_CALLERS)
         self._task: TextTask
-        if generates(function):
-            self._task = generator = TextGenerator(host, function, files, self.name)
+        if generates(source):
+            self._task = generator = TextGenerator(host, source, files, self.name)
             release = generator.decoder.release
         else:
-            self._task = task = encoder_task(function, files, pooling, normalize)
-            network = host.add(task.encoder.function or function, name=self.name, batching=Batching())
+            self._task = task = encoder_task(source, files, pooling, normalize)
+            network = host.add(task.encoder.model or source, name=self.name, batching=Batching())
             task.encoder.attach(network)
             release = network.release
 

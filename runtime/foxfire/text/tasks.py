@@ -1,9 +1,11 @@
 """Tells from a model's outputs what it does with text."""
 
-from typing import TypeAlias, TypeVar
+from __future__ import annotations
 
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from foxfire.cache.sources import ModelSource
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
 from foxfire.text.decoding import is_decoder
 from foxfire.text.embedding import Embedder
 from foxfire.text.encoder import Encoder
@@ -12,12 +14,19 @@ from foxfire.text.generating import TextGenerator
 from foxfire.text.pooling import POOLINGS
 from foxfire.text.reranking import Reranker, score_output
 
+if TYPE_CHECKING:
+    from foxfire.graph.function import Function
+
 TextTask: TypeAlias = Embedder | Reranker | TextGenerator
 _Task = TypeVar("_Task", Embedder, Reranker, TextGenerator)
 _PURPOSES = {Embedder: "embeddings", Reranker: "reranking", TextGenerator: "completions and chat"}
 
 
-def generates(function: Function) -> bool:
+def generates(model: ModelSource) -> bool:
+    return model.fact(_generates)
+
+
+def _generates(function: Function) -> bool:
     """An embedder that was made from a language model has a cache too, but gives vectors and no logits."""
     names = {spec.name for spec in function.outputs}
     embeds = "logits" not in names and not names.isdisjoint(("last_hidden_state", "sentence_embedding"))
@@ -25,11 +34,11 @@ def generates(function: Function) -> bool:
 
 
 def encoder_task(
-    function: Function, files: TextFiles, pooling: str | None, normalize: bool | None
+    model: ModelSource, files: TextFiles, pooling: str | None, normalize: bool | None
 ) -> Embedder | Reranker:
     """Its `encoder` has yet to be given a network."""
-    encoder = Encoder(function, files)
-    if (scores := score_output(function.outputs)) is not None:
+    encoder = Encoder(model, files)
+    if (scores := score_output(encoder.outputs)) is not None:
         return Reranker(encoder, files, scores)
     return Embedder(encoder, files, pooling, normalize)
 

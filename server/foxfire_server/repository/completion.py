@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from foxfire.analysis.shapes import analyze
+from foxfire.cache.sources import ModelSource
 from foxfire.dtypes import ValueSpec
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
@@ -19,17 +20,14 @@ from foxfire_server.repository.signature import CODES, DATATYPES, Shape, Signatu
 _CONFIG_TYPES = messages.ModelInput.DESCRIPTOR.fields_by_name["data_type"].enum_type
 
 
-def describe(function: Function, config: Config, folder: Path | None) -> Signature:
+def describe(model: ModelSource, config: Config, folder: Path | None) -> Signature:
     """Raises if the configuration contradicts the model. `folder` holds the label files."""
     sequences = config.sequence_batching
     supplied = frozenset(
         [each.name for each in sequences.control_input] + [each.input_name for each in sequences.state]
     )
-    inputs = {spec.name: _tensor(spec) for spec in function.inputs if spec.name not in supplied}
-    outputs = {
-        spec.name: _as_table(_tensor(spec), value)
-        for spec, value in zip(function.outputs, function.graph.outputs, strict=True)
-    }
+    specs, outputs = model.fact(_declarations)
+    inputs = {spec.name: _tensor(spec) for spec in specs if spec.name not in supplied}
     if clash := supplied & {each.name for each in config.input}:
         raise _conflict(f"{min(clash)!r} is given by sequence_batching, so it cannot be listed as an input too")
     listed_inputs = _listed("input", config.input, inputs)
@@ -38,7 +36,7 @@ def describe(function: Function, config: Config, folder: Path | None) -> Signatu
     outputs = {name: outputs[name] for name in listed_outputs or [each for each in outputs if each not in carried]}
     batched = _is_batched(config, inputs, outputs)
     batch_axis = (-1,) if batched else ()
-    outputs |= _corrected(function, listed_outputs, outputs, batch_axis)
+    outputs |= _corrected(model, listed_outputs, outputs, batch_axis)
     inputs |= _narrowed("input", listed_inputs, inputs, batch_axis, None)
     outputs |= _narrowed("output", listed_outputs, outputs, batch_axis, folder)
     for each in inputs.values():
@@ -109,6 +107,11 @@ def _pattern(dims: Sequence[object] | None) -> Shape | None:
     return None if dims is None else tuple(dim if isinstance(dim, int) else -1 for dim in dims)
 
 
+def _declarations(function: Function) -> tuple[tuple[ValueSpec, ...], dict[str, Tensor]]:
+    outputs = zip(function.outputs, function.graph.outputs, strict=True)
+    return function.inputs, {spec.name: _as_table(_tensor(spec), value) for spec, value in outputs}
+
+
 def _as_table(tensor: Tensor, value: ir.Value | None) -> Tensor:
     """A ZipMap's list of maps travels as the [rows, classes] tensor that it was made from."""
     node = None if value is None else value.producer()
@@ -122,7 +125,7 @@ def _as_table(tensor: Tensor, value: ir.Value | None) -> Tensor:
 
 
 def _corrected(
-    function: Function, entries: Mapping[str, Any], outputs: Mapping[str, Tensor], batch_axis: Shape
+    model: ModelSource, entries: Mapping[str, Any], outputs: Mapping[str, Tensor], batch_axis: Shape
 ) -> dict[str, Tensor]:
     """Exporters leave stale shapes on outputs. Where the configuration disputes one, the graph's nodes decide."""
     disputed = [
@@ -132,9 +135,13 @@ def _corrected(
     ]
     if not disputed:
         return {}
-    shapes = analyze(function)
-    computed = {value.name: _pattern(shapes[value].shape) for value in function.graph.outputs}
+    computed = model.fact(_computed_shapes)
     return {each.name: replace(each, shape=computed[each.name]) for each in disputed}
+
+
+def _computed_shapes(function: Function) -> dict[str | None, Shape | None]:
+    shapes = analyze(function)
+    return {value.name: _pattern(shapes[value].shape) for value in function.graph.outputs}
 
 
 # The batch axis

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from foxfire.cache.sources import ModelSource, model_source
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
-from foxfire.graph.loader import load
+from foxfire.graph.outline import outline
 from foxfire.host.manager import Batching, HostManager, Network
 from foxfire.host.running.run import RunTarget
 from foxfire.state import Carried
@@ -67,8 +67,9 @@ def build(host: HostManager, recipe: Recipe, settings: ServerSettings, models: M
 
 
 def _build_network(host: HostManager, recipe: Recipe, settings: ServerSettings, models: Models) -> ServedModel:
-    function = load(recipe.source)
-    signature, queueing = recipe.check(function), Queueing(recipe.config)
+    model = model_source(recipe.source)  # An upload is bytes, so it never reaches the cache.
+    function = model.fact(outline)
+    signature, queueing = recipe.check(model), Queueing(recipe.config)
     controls, carried = sequencing.Controls(recipe.config, function), recipe.carried_pairs(function)
     batching = Batching(signature.max_rows or Batching.max_batch_size, queueing.max_delay)
     add = partial(
@@ -80,13 +81,13 @@ def _build_network(host: HostManager, recipe: Recipe, settings: ServerSettings, 
     )
     if isinstance(recipe.source, Path) and not recipe.config.HasField("sequence_batching"):
         loader = TextLoader(host, recipe.name, recipe.source, models.root_at(recipe.source), settings)
-        network, text = loader.load(function, add, batching.max_batch_size)
+        network, text = loader.load(model, add, batching.max_batch_size)
     else:
-        network, text = add(function), None
+        network, text = add(model), None
     plain = NetworkExecutor(network, queueing, text.decoder if text else None)
     with _on_failure(plain.release):
         models.hide_warm_up(network)
-        _warm_up(recipe, signature, function, _Rehearsal(network, controls, carried), settings.verify)
+        _warm_up(recipe, signature, model, _Rehearsal(network, controls, carried), settings.verify)
     if recipe.config.WhichOneof("scheduling_choice") and not network.report.batchable:
         log("batching is off", logging.WARNING, model=recipe.name, reason=network.report.batching_reason)
     if needed := [each.name for each in recipe.config.input if each.optional and signature.inputs[each.name].required]:
@@ -221,11 +222,11 @@ class _Rehearsal:
         return outputs | {pair.output: state[pair.input] for pair in self._carried}
 
 
-def _warm_up(recipe: Recipe, signature: Signature, function: Function, rehearsal: _Rehearsal, verify: bool) -> None:
+def _warm_up(recipe: Recipe, signature: Signature, model: ModelSource, rehearsal: _Rehearsal, verify: bool) -> None:
     feed = _run_samples(recipe, signature, rehearsal.run)
     if feed is None:
         try:
-            feed = sample_inputs(function, _fixed_shapes(signature))
+            feed = model.fact(sample_inputs, _fixed_shapes(signature))
             rehearsal.run(feed, timeout=WARM_UP_SECONDS)
         except FoxfireError as error:
             # The inputs were a guess, so this says nothing against the model.
@@ -233,7 +234,7 @@ def _warm_up(recipe: Recipe, signature: Signature, function: Function, rehearsal
                 raise error.within("--verify needs a model_warmup in config.pbtxt; made-up inputs failed") from None
             log("warm-up skipped", logging.WARNING, model=recipe.name, reason=error.message)
     if verify and feed is not None:
-        divergence.verify(function, rehearsal.graph_inputs(feed), rehearsal.run(feed), rehearsal.is_rounded)
+        divergence.verify(model.value, rehearsal.graph_inputs(feed), rehearsal.run(feed), rehearsal.is_rounded)
         log("verified", model=recipe.name, version=recipe.version)
 
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from foxfire.cache.sources import ModelSource
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
+from foxfire.graph.outline import Outline, outline
+from foxfire.host.binder import Binder
 from foxfire.host.carried import carry
 from foxfire.state import Carried
 from foxfire_proto.open_inference import messages
@@ -34,12 +37,15 @@ class Recipe:
     ignored: tuple[str, ...]
     kind: Kind = Kind.ONNX
 
-    def check(self, function: Function) -> Signature:
+    def check(self, model: ModelSource) -> Signature:
         """Raises if the configuration, its labels or its warm-up do not fit the model, which needs no weights."""
         try:
-            signature = completion.describe(function, self.config, self.folder)
+            function = model.fact(outline)
+            signature = completion.describe(model, self.config, self.folder)
             controls = sequencing.Controls(self.config, function)
-            binder = carry(function, self.carried_pairs(function)).binder
+            binder = Binder(function.inputs, function.outputs, function.defaults)
+            if pairs := self.carried_pairs(function):
+                binder = model.fact(_binder_of_callers, pairs)
             for sample in self.config.model_warmup:
                 try:
                     binder.bind_inputs(warm_up_inputs(sample, signature, self.folder) | controls.for_warm_up())
@@ -49,7 +55,7 @@ class Recipe:
             raise unreadable(error) from None
         return signature
 
-    def carried_pairs(self, function: Function) -> list[Carried]:
+    def carried_pairs(self, function: Outline) -> list[Carried]:
         return sequencing.carried_pairs(self.config, function, self.folder)
 
     def check_source(self) -> ast.Module:
@@ -69,6 +75,10 @@ class Recipe:
             return completion.describe_without_graph(self.config, self.folder)
         except OSError as error:
             raise unreadable(error) from None
+
+
+def _binder_of_callers(function: Function, pairs: Sequence[Carried]) -> Binder:
+    return carry(function, pairs).binder
 
 
 class Finding(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
+from foxfire.graph.outline import Outline
 from foxfire.host.binder import Binder
 from foxfire.state import Carried
 from foxfire_proto import codec
@@ -41,7 +41,7 @@ def _invalid(message: str) -> FoxfireError:
 class Controls:
     """The inputs that tell a model where in its sequence a request stands. A `function` must take them."""
 
-    def __init__(self, config: Config, function: Function | None = None) -> None:
+    def __init__(self, config: Config, function: Outline | None = None) -> None:
         self._flags: dict[str, tuple[str, Array]] = {}  # By input: the kind, and its values for false and true.
         self._ids: dict[str, np.dtype[Any]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -108,7 +108,7 @@ def _check_id(value: int | str, name: str, dtype: np.dtype[Any]) -> None:
         raise FoxfireError(Status.INVALID_VALUE, message)
 
 
-def carried_pairs(config: Config, function: Function, folder: Path | None) -> list[Carried]:
+def carried_pairs(config: Config, function: Outline, folder: Path | None) -> list[Carried]:
     """Clients can ask for a state that is listed as an output. `folder` is the model's."""
     pairs, listed = [], {each.name for each in config.output}
     ranks = {spec.name: len(spec.shape or ()) for spec in function.inputs}

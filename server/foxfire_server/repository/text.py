@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from foxfire.cache.sources import ModelSource
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
 from foxfire.host.manager import HostManager, Network
 from foxfire.text.decoding import Decoder
 from foxfire.text.files import TextFiles
@@ -51,15 +51,15 @@ class TextLoader:
         self._id = folder if is_generic and folder else name
 
     def load(
-        self, function: Function, add: Callable[[Function], Network], max_rows: int
+        self, model: ModelSource, add: Callable[[ModelSource], Network], max_rows: int
     ) -> tuple[Network, ServedText | None]:
         """The network, from `add`, is the one that serves the model's tensors. An encoder's also serves its texts."""
         if (files := self._files) is None:
-            return add(function), None
-        if generates(function):
-            network = add(function)
+            return add(model), None
+        if generates(model):
+            network = add(model)
             try:
-                generator = TextGenerator(self._host, function, files, self._name, network.lane.max_queue)
+                generator = TextGenerator(self._host, model, files, self._name, network.lane.max_queue)
             except FoxfireError as error:
                 return network, self._without_text(error)
             except BaseException:
@@ -69,10 +69,10 @@ class TextLoader:
         names = (self._name, self._id, *self._aliases)
         pooling, normalize = _value_for(names, self._settings.pooling), _value_for(names, self._settings.normalize)
         try:
-            task = encoder_task(function, files, pooling, _SWITCH.get(normalize or ""))
-            network = add(task.encoder.function or function)
+            task = encoder_task(model, files, pooling, _SWITCH.get(normalize or ""))
+            network = add(task.encoder.model or model)
         except FoxfireError as error:
-            return add(function), self._without_text(error)
+            return add(model), self._without_text(error)
         task.encoder.attach(network, max_rows)
         return network, ServedText(self._id, self._aliases, task)
 

@@ -13,6 +13,7 @@ import itertools
 import numpy as np
 
 from foxfire.dtypes import Array
+from foxfire.limits import PAGE_TOKENS
 from foxfire.operators.attention.heads import by_head, check_heads, merge_heads, split_heads
 from foxfire.operators.attention.rotary import angles_at, rotate
 from foxfire.operators.attention.softmax import Scoring, Sight, attend, attention_weights, weights_beside
@@ -22,7 +23,6 @@ from foxfire.operators.kit.shapes import ShapeSite, static
 from foxfire.operators.record import PRIVATE, operator
 from foxfire.operators.traits import Trait
 
-PAGE_TOKENS = 64
 _LINE_FLOATS = 16
 
 

@@ -6,14 +6,13 @@ gives the same answers if each mask is causal, and if nothing else in the graph 
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.analysis.interface import DecoderInterface, Meaning
 from foxfire.analysis.rows import why_not_batchable
 from foxfire.analysis.shapes import analyze
+from foxfire.analysis.stepping import DecoderInterface, Meaning, PackedInputs, PagedLayout
 from foxfire.dtypes import Array, numpy_type
 from foxfire.graph.building import Builder
 from foxfire.graph.copying import copy_function
@@ -37,25 +36,12 @@ _LONGEST_PROMPT = 512
 op = Builder(23)
 
 
-class PackedInputs(NamedTuple):
-    """The names of a packed decoder's inputs. All but the cache are int64."""
-
-    tokens: str  # [token]
-    positions: str  # [token]
-    offsets: str  # [sequence + 1], where each one's tokens start.
-    past: str  # [sequence]
-    pages: str  # [sequence, page]
-    cache: str  # [page, float]
-
-
 @dataclass(frozen=True)
 class PackedDecoder:
     """Its one output, [1, sequence, vocabulary], has the logits after each sequence's last token."""
 
     function: Function
-    inputs: PackedInputs
-    page_floats: int
-    context_limit: int
+    layout: PagedLayout
 
 
 def pack_decoder(function: Function, interface: DecoderInterface, context_limit: int | None) -> PackedDecoder:
@@ -102,7 +88,7 @@ def pack_decoder(function: Function, interface: DecoderInterface, context_limit:
         raise BiasedError("a bias is added to its attention's scores")
     _keep_last_tokens(packed)
     names = PackedInputs(*(str(value.name) for value in inputs))
-    return PackedDecoder(publish(packed.model, {}), names, page_floats, limit)
+    return PackedDecoder(publish(packed.model, {}), PagedLayout(names, page_floats, limit))
 
 
 def _for_one_sequence(function: Function, interface: DecoderInterface) -> Function:

@@ -7,7 +7,7 @@ weights and no tokens, and is cheap even at the end of the context.
 import numpy as np
 import onnx_ir as ir
 
-from foxfire.analysis.interface import DecoderInterface, Meaning
+from foxfire.analysis.stepping import DecoderInterface, Meaning
 from foxfire.dtypes import Array
 from foxfire.errors import FoxfireError
 from foxfire.graph.function import Function, place, subgraphs

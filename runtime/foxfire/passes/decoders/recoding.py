@@ -8,8 +8,8 @@ import bisect
 from collections.abc import Mapping
 from typing import Any
 
-from foxfire.analysis.interface import DecoderInterface
 from foxfire.analysis.shapes import analyze
+from foxfire.analysis.stepping import DecoderInterface
 from foxfire.graph.function import Function
 from foxfire.passes.decoders.probing import LONGEST_CONTEXT, Probe, UnpackableError
 from foxfire.passes.driver import is_operator

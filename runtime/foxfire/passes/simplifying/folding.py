@@ -5,6 +5,7 @@ reads it, so a check makes the same decisions as a load without having the weigh
 as their mean, is described too but stays a node, until the large results that read it have been folded.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -124,6 +125,11 @@ def _when(node: ir.Node, results: Sequence[_Result], allowance: Allowance) -> _W
     return _When.LATER if of_weights else _When.NOW
 
 
+def _without_forks(call: Callable[..., Any], *arrays: Any) -> Any:
+    with importing():  # A fork must wait for BLAS too.
+        return call(*arrays)
+
+
 def fold_constants(allowance: Allowance) -> Rule:
     @rule()
     def fold(node: ir.Node, rewriter: Rewriter) -> Replacement:
@@ -146,7 +152,7 @@ def fold_constants(allowance: Allowance) -> Rule:
                 return call(*(each and each.numpy() for each in tensors))  # type: ignore[return-value]
         except FoxfireError:
             return None  # The node may never run, and if it does the error is its own.
-        call = importing()(call) if is_matrix_product(node) else call  # A fork must wait for BLAS too.
+        call = functools.partial(_without_forks, call) if is_matrix_product(node) else call
         derived = [
             DerivedTensor(lambda *arrays, index=index: call(*arrays)[index], tensors, *result)
             for index, result in enumerate(results)

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from foxfire.analysis.interface import DecoderInterface
+from foxfire.analysis.stepping import DecoderInterface
+from foxfire.cache.sources import ModelSource
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
 from foxfire.host.manager import Batching, HostManager, Run
-from foxfire.passes.decoders.head import keep_last_position
 from foxfire.state import Carried
 
 # During a step a cache may exist three times: as it was, as the backend reads it, and extended.
@@ -21,20 +20,20 @@ _COPIES = 3
 class CarriedCaches:
     """Generations share a step if the model's rows are independent and their caches have the same length.
 
-    A model whose positions are coded differently from `recodes_at` tokens on takes them all in again there.
+    A model whose positions are coded differently from `recodes_at` tokens on takes them all in again there. `model`
+    gives only the logits of its last position.
     """
 
     def __init__(
         self,
         host: HostManager,
-        function: Function,
+        model: ModelSource,
         interface: DecoderInterface,
         recodes_at: int | None,
         **options: Any,
     ) -> None:
         pairs = [Carried(state.input, state.output, np.zeros(state.shape, state.dtype)) for state in interface.states]
-        function = keep_last_position(function, interface.logits)
-        self.network = host.add(function, carried=pairs, batching=Batching(), **options)
+        self.network = host.add(model, carried=pairs, batching=Batching(), **options)
         self.context_limit = interface.position_limit
         self.interface, self.recodes_at = interface, recodes_at
         self._devices = {device for partition in self.network.lane.partitions for device in partition.executables}

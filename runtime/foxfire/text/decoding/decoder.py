@@ -1,5 +1,7 @@
 """A loaded decoder, and the line in which generations wait for cache memory or for a prefix."""
 
+from __future__ import annotations
+
 import bisect
 import functools
 import math
@@ -8,20 +10,18 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foxfire.analysis.decoders import state_pairs
-from foxfire.analysis.interface import find_interface
+from foxfire.cache.sources import ModelSource, as_source
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.function import Function
+from foxfire.forking import importing
 from foxfire.host.manager import HostManager
 from foxfire.host.placing.plan import PlanSource
 from foxfire.host.running.job import as_foxfire_error
 from foxfire.host.running.run import check_seconds
 from foxfire.host.running.threads import Alarm
-from foxfire.passes.decoders.growing import with_growing_caches
 from foxfire.text.decoding.caches import CHUNK_TOKENS, MAX_RUNNING
 from foxfire.text.decoding.generation import Ending, Generation, Listener
 from foxfire.text.decoding.loading import load_caches
@@ -29,12 +29,17 @@ from foxfire.text.decoding.sampling import Sampler, Sampling
 from foxfire.text.decoding.stepper import GenerationOptions, Stepper
 from foxfire.tracing import Trace
 
+if TYPE_CHECKING:
+    from foxfire.graph.function import Function
+
 _GREEDY = Sampling()
 _rank = operator.attrgetter("options.priority", "generation.queued_ns")
 
 
 def is_decoder(function: Function) -> bool:
     """Whether the model is given what it computed of earlier tokens. `Decoder` may still refuse it, and say why."""
+    with importing():
+        from foxfire.analysis.decoders import state_pairs
     return bool(state_pairs(function))
 
 
@@ -44,7 +49,7 @@ class Decoder:
     def __init__(
         self,
         host: HostManager,
-        function: Function,
+        model: Function | ModelSource,
         *,
         name: str,
         plan: PlanSource = None,
@@ -52,10 +57,8 @@ class Decoder:
         config: Mapping[str, Any] | None = None,
         max_queue: int | None = None,
     ) -> None:
-        function = with_growing_caches(function)
-        interface = find_interface(function, config or {})
         options = {"name": name, "plan": plan, "max_queue": max_queue}
-        self._caches = load_caches(host, function, interface, context_limit, config or {}, **options)
+        self._caches, interface = load_caches(host, as_source(model), context_limit, config or {}, **options)
         self.network = self._caches.network
         self.context_limit = min(filter(None, (context_limit, self._caches.context_limit)), default=None)
         self.vocabulary_size = interface.vocabulary_size

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from foxfire.analysis.stepping import PackedInputs, PagedLayout
+from foxfire.cache.sources import ModelSource
 from foxfire.errors import FoxfireError
 from foxfire.host.devices.device import DeviceContext, DeviceManager
 from foxfire.host.manager import Batching, HostManager, Run
 from foxfire.host.running.batching import RunInputs
-from foxfire.limits import LIMITS
-from foxfire.operators.attention.packed import PAGE_TOKENS
-from foxfire.passes.decoders.packing import PackedDecoder, PackedInputs
+from foxfire.limits import LIMITS, PAGE_TOKENS
 from foxfire.text.decoding.caches import CHUNK_TOKENS, MAX_RUNNING
 from foxfire.text.decoding.pages import PagePool, pages_for
 from foxfire.values import PlacedValue
@@ -53,8 +53,8 @@ def _budget(device: DeviceManager) -> int:
 class PagedCaches:
     """The devices that read the cache are charged equal shares of it. A shared page counts for each of its users."""
 
-    def __init__(self, host: HostManager, packed: PackedDecoder, **options: Any) -> None:
-        self.network = host.add(packed.function, batching=JoinedSteps(packed.inputs), **options)
+    def __init__(self, host: HostManager, model: ModelSource, packed: PagedLayout, **options: Any) -> None:
+        self.network = host.add(model, batching=JoinedSteps(packed.inputs), **options)
         self.context_limit: int | None = packed.context_limit
         self.inputs = packed.inputs
         readers = [each for each in self.network.lane.partitions if packed.inputs.cache in each.inputs]

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.operators.attention.packed import PAGE_TOKENS
+from foxfire.limits import PAGE_TOKENS
 
 # The most that is kept of pages that nobody uses.
 MAX_IDLE_BYTES = 1 << 30

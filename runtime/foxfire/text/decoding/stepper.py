@@ -10,7 +10,7 @@ from typing import Protocol
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.manager import Network, Run
 from foxfire.host.running.job import as_foxfire_error
-from foxfire.operators.attention.packed import PAGE_TOKENS
+from foxfire.limits import PAGE_TOKENS
 from foxfire.text.decoding.caches import CHUNK_TOKENS, Cache
 from foxfire.text.decoding.generation import Ending, Generation, Listener
 from foxfire.text.decoding.sampling import Sampler

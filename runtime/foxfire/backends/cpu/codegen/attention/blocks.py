@@ -16,7 +16,7 @@ from foxfire.backends.cpu.codegen.sweep import Sweep
 from foxfire.backends.cpu.codegen.tile import WORD, TileArguments, call_tile
 from foxfire.backends.cpu.codegen.vector_math import exp_nonpositive
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
-from foxfire.operators.attention.packed import PAGE_TOKENS
+from foxfire.limits import PAGE_TOKENS
 
 SEGMENT_KEYS = 4 * PAGE_TOKENS
 # The extra line keeps rows in different cache sets.

@@ -10,7 +10,7 @@ from foxfire.backends.cpu.codegen.strips import columns
 from foxfire.backends.cpu.codegen.tile import WORD
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val
 from foxfire.compiler.ir.faults import Fault
-from foxfire.operators.attention.packed import PAGE_TOKENS
+from foxfire.limits import PAGE_TOKENS
 
 
 class Heads(NamedTuple):

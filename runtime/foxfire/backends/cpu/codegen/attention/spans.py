@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from foxfire.backends.cpu.machine.builder import Builder, Index, Val, Variable
 from foxfire.compiler.ir.faults import Fault
-from foxfire.operators.attention.packed import PAGE_TOKENS
+from foxfire.limits import PAGE_TOKENS
 
 
 class QuerySpan(NamedTuple):

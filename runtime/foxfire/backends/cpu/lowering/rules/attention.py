@@ -21,7 +21,8 @@ from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.attention import emits_attention
 from foxfire.compiler.lower.site import Standalone
 from foxfire.graph.symbolic import Dim, ceil_div, if_zero, maximum, minimum
-from foxfire.operators.attention.packed import PAGE_TOKENS, padded_size
+from foxfire.limits import PAGE_TOKENS
+from foxfire.operators.attention.packed import padded_size
 from foxfire.operators.record import PRIVATE
 
 # Rows that meet each panel of keys. A span computes all that any of its queries sees, so under a window it is shorter.
