@@ -52,14 +52,23 @@ def test_two_servers_fill_one_cache_and_a_third_finds_it_damaged(cache):
         entry.write_bytes([b"", data[:-50], data[:200] + bytes(len(data) - 200)][index % 3])
     with Server(MODEL) as third:
         assert_answers(third)
-    assert {entry: entry.read_bytes() for entry in cache()} == whole
+    assert cache() == list(whole)
+    kernels = [entry for entry in whole if entry.parent.name.startswith("objects")]
+    assert [entry.read_bytes() for entry in kernels] == [whole[entry] for entry in kernels]
+    repaired = [entry.stat().st_ino for entry in cache()]
+    with Server(MODEL) as fourth:
+        assert_answers(fourth)
+    assert [entry.stat().st_ino for entry in cache()] == repaired
 
 
 def test_a_server_killed_while_it_writes_an_entry(cache):
     script = """if True:
         import os
         from foxfire_server.cli import main
-        os.replace = lambda draft, _: (os.truncate(draft, 100), os.kill(os.getpid(), 9))
+        def die(draft, _, src_dir_fd, dst_dir_fd):
+            os.ftruncate(os.open(draft, os.O_WRONLY, dir_fd=src_dir_fd), 100)
+            os.kill(os.getpid(), 9)
+        os.replace = die
         main()"""
     command = [sys.executable, "-c", script, "serve", MODEL, "--grpc-port=0", "--http-port=0"]
     assert subprocess.run(command, timeout=180).returncode == -signal.SIGKILL
