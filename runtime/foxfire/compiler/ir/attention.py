@@ -46,7 +46,8 @@ class Packed:
 class Attention:
     """The tensors are float32 [batch, head, token, size], and indices are int64. Each has its last axis side by side.
 
-    The steps check every index. They take memory in proportion to the number of tokens, not to its square.
+    The four tensors may be float16 for a backend that keeps it. The steps check every index.
+    They take memory in proportion to the number of tokens, not to its square.
     """
 
     queries: View

@@ -20,6 +20,7 @@ from foxfire.compiler.ir.buffers import Origin
 from foxfire.compiler.ir.constants import constant_view, filled, reader, rearranged
 from foxfire.compiler.ir.terms import Term, constant, load, source
 from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.products import behind_cast, is_stored, producer_of
 from foxfire.compiler.lower.rules.quantization import BYTES, saturated
 from foxfire.compiler.lower.site import SINGLE, require
 from foxfire.dtypes import Array
@@ -48,14 +49,8 @@ def scalar(site: CpuSite, value: ir.Value | None) -> Term:
     return constant(0, "int32") if value is None else load(site.values.view(value).permute(()))
 
 
-def _producer(site: CpuSite, index: int, op_type: str) -> ir.Node | None:
-    node = site.input(index).producer()
-    is_local = node is not None and node.graph is site.node.graph and site.shapes.has_rule(node)
-    return node if node and is_local and (node.domain, node.op_type) == ("", op_type) else None
-
-
 def _behind_dequantize(site: CpuSite, index: int) -> Quantized | None:
-    node = _producer(site, index, "DequantizeLinear")
+    node = producer_of(site, index, "DequantizeLinear")
     if node is None or site.shapes.guards(node):
         return None
     codes, scale, zero = (*node.inputs, None)[:3]
@@ -70,17 +65,6 @@ def _quantized_input(site: CpuSite, roles: Sequence[Role]) -> Quantized:
     codes, scale, zero = map(site.input_for, roles)
     assert codes is not None
     return Quantized(codes, scale, zero)
-
-
-def _is_stored(*values: ir.Value | None) -> bool:
-    return all(value is None or (value.const_value is not None and value.const_value.size) for value in values)
-
-
-def behind_cast(site: CpuSite, index: int) -> ir.Value | None:
-    """The stored float16 weights that an input is widened from."""
-    cast = _producer(site, index, "Cast")
-    narrow = cast.inputs[0] if cast and site.dtype(index) in SINGLE else None
-    return narrow if narrow and _is_stored(narrow) and site.values.dtype(narrow) == "float16" else None
 
 
 @dataclass
@@ -113,7 +97,7 @@ class Operands:
         values = self.site.values
         dtypes = (values.dtype(self.left.codes), values.dtype(self.right.codes))
         require(set(dtypes) <= set(BYTES) and self.site.out_dtype in (*BYTES, "int32"), "8-bit integers")
-        require(_is_stored(self.right.codes, self.right.zero), "constant weights and zero points")
+        require(is_stored(self.right.codes, self.right.zero), "constant weights and zero points")
         require(
             all(self._size(each) == 1 for each in (self.left.zero, *scalars)), "one zero point and scale for its input"
         )
@@ -130,7 +114,7 @@ class Operands:
             site.read_instead(1, narrow)
             return
         right = _behind_dequantize(site, 1)
-        if not right or not _is_stored(*right[:3]) or values.dtype(right.codes) not in (*BYTES, "int4", "uint4"):
+        if not right or not is_stored(*right[:3]) or values.dtype(right.codes) not in (*BYTES, "int4", "uint4"):
             return
         if right.axis != depth_axis if right.block else right.axis not in (None, self.column_axis):
             return

@@ -4,11 +4,11 @@ import onnx_ir as ir
 
 from foxfire.backends.cpu.lowering.block_products import emit_block_product
 from foxfire.backends.cpu.lowering.block_weights import BlockWeights
-from foxfire.backends.cpu.lowering.operands import behind_cast
 from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.compiler.ir.constants import constant_view, reader
 from foxfire.compiler.ir.terms import source
 from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.products import behind_cast
 from foxfire.compiler.lower.site import SINGLE, Anchor, Finish, require
 from foxfire.operators.microsoft.blocks import asks_for_8_bit_input, unpacked
 

@@ -10,6 +10,7 @@ from foxfire.backends.cpu.lowering.site import CpuSite, lowers
 from foxfire.backends.cpu.lowering.weights import Matrices, RoundedWeights
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower.products import gemm_result
 from foxfire.compiler.lower.site import Anchor, Finish, require
 from foxfire.graph.symbolic import product
 from foxfire.operators.traits import Role
@@ -68,17 +69,14 @@ def _turned(is_turned: int) -> Callable[[View], View]:
 
 @lowers("Gemm", "float32 and float16; constant 4- and 8-bit weights stay narrow")
 def gemm(site: CpuSite) -> Anchor:
-    alpha, beta, turns_right = site.attribute("alpha", 1.0), site.attribute("beta", 1.0), site.attribute("transB", 0)
+    turns_right = site.attribute("transB", 0)
     operands = Operands(site, column_axis=0 if turns_right else 1)
     operands.look_behind(depth_axis=1 - operands.column_axis)
 
     def emit(finish: Finish) -> None:
         matrices = operands.matrices(lambda view: _turned(turns_right)(view).pad_rank(before=1))
         right = operands.rounded(matrices, 0) or matrices
-        y = operands.result(adds_bias=False)  # This one may have rows too.
-        y = y if alpha == 1 else alpha * y
-        if site.has(2) and beta != 0:
-            y += site.term(2).widened() if beta == 1 else beta * site.term(2).widened()
+        y = gemm_result(site, operands.result(adds_bias=False))  # Its bias may have rows too.
         _by_one_matrix(operands, _turned(site.attribute("transA", 0))(operands.input()), right, y, finish)
 
     return Anchor(emit)
