@@ -151,7 +151,7 @@ def _sum_of_taps(image: View, found: Window, weights: View | None, term: Term, o
 
 
 def depthwise(image: View, found: Window, weights: View, term: Term, out: View) -> Call:
-    """`image` is [batch, *spatial, group, 1], `weights` [tap, group, filter] and `out` [batch, *spatial, group, filter]."""
+    """`image` is [batch, *spatial, group, 1], and `weights` are [tap, group, filter]."""
     return _sum_of_taps(image, found, weights, term, out)
 
 
