@@ -71,4 +71,5 @@ class Attention:
     @property
     def group(self) -> Dim:
         """The heads of queries that share one of keys."""
-        return self.queries.shape[1] // self.keys.shape[1]
+        heads, shared = self.queries.shape[1], self.keys.shape[1]
+        return 1 if heads == shared else heads // shared

@@ -16,6 +16,7 @@ from foxfire.backends.cuda.codegen.writer import Writer
 from foxfire.backends.cuda.machine.calls import Call, Integer, Scratch, Tile, Values, ceil_div
 from foxfire.compiler.ir.attention import Attention, Batched, Packed
 from foxfire.compiler.ir.faults import Fault
+from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.graph.symbolic import Dim
 
@@ -133,7 +134,7 @@ class _Kernel:
         self.precision = dot_precision(self.dtype, may_round)
         self.width = _padded(attention.values.shape[3])
 
-    def call(self) -> Call:
+    def call(self, term: Term) -> Call:
         k, attention, width = self.k, self.attention, self.width
         (batch, _, length, size), (_, kv_heads, keys, value_size) = attention.queries.shape, attention.values.shape
         sizes = {"batch": batch, "length": length, "kv_heads": kv_heads, "keys": keys, "group": attention.group}
@@ -152,7 +153,7 @@ class _Kernel:
         self._walk()
         self._fold_splits()
         with k.block("if is_last:"):
-            self._finish()
+            self._finish(term)
         return k.call(_grid, _tiles(max(_padded(size), width) * attention.queries.itemsize), _suits)
 
     def _find_sequence(self, sequences: Batched | Packed) -> None:
@@ -186,13 +187,11 @@ class _Kernel:
             k.line(f"high = {bound('beyond', min(attention.right, _ANY_REACH) + 1)}")
             k.line("end_key = tl.max(tl.where(is_row, high, 0), 0)")
 
-    def _tokens(self, view: View, head: str, token: str) -> str:
-        """Pointers to the first elements of some tokens of the program's sequence, as a column."""
-        k = self.k
-        offset = (
-            f"sequence * {k.stride(view, 0)} + {head} * {k.stride(view, 1)} + (first + {token}) * {k.stride(view, 2)}"
-        )
-        return f"{k.pointer(view)} + ({offset})[:, None]"
+    def _tokens(self, view: View, head: str, token: str, element: str) -> str:
+        """Pointers to some tokens of the program's sequence, one in each row."""
+        places = "sequence", head, f"(first + {token})"
+        offset = " + ".join(f"{place} * {self.k.stride(view, axis)}" for axis, place in enumerate(places))
+        return f"{self.k.pointer(view)} + ({offset})[:, None] + {element} * {self.k.stride(view, 3)}"
 
     def _weight(self, score: str) -> str:
         """Relative to `shift`. With `zeroes_nan` only the total keeps a NaN, so that one among the values shows."""
@@ -210,19 +209,20 @@ class _Kernel:
         scale = literal(attention.scale, "float32")
         # Scaled float16 queries would be rounded again, and unscaled float32 products could overflow.
         early, late = (f" * {scale}", "") if self.dtype == "float32" else ("", f" * {scale}")
-        queries = self._tokens(attention.queries, "head", "query")
-        k.line(f"queries = tl.load({queries} + element, mask=is_row[:, None] & is_element, other=0.0){early}")
+        queries = self._tokens(attention.queries, "head", "query", "element")
+        k.line(f"queries = tl.load({queries}, mask=is_row[:, None] & is_element, other=0.0){early}")
         k.line(_START.format(width=self.width))
         with k.block("for step in range(first_step, tl.minimum(steps, first_step + share)):"):
             k.line("key = step * KEYS + tl.arange(0, KEYS)\nis_key = (key >= first_key) & (key < end_key)")
-            keys, values = (self._tokens(view, "kv_head", "key") for view in (attention.keys, attention.values))
-            k.line(f"seen = tl.load({keys} + element, mask=is_key[:, None] & is_element, other=0.0)")
+            keys = self._tokens(attention.keys, "kv_head", "key", "element")
+            values = self._tokens(attention.values, "kv_head", "key", "column")
+            k.line(f"seen = tl.load({keys}, mask=is_key[:, None] & is_element, other=0.0)")
             k.line(f"products = tl.dot(queries, tl.trans(seen){self.precision}){late}")
             k.line(f'scores = tl.where({self._visible()}, {self._scores()}, float("-inf"))')
             self._raise_peak("tl.max(scores, 1)")
             k.line("total += tl.sum(tl.exp(scores - shift[:, None]), 1)")
             weights = self._weight("scores - shift[:, None]")
-            k.line(f"values = tl.load({values} + column, mask=is_key[:, None] & is_column, other=0.0)")
+            k.line(f"values = tl.load({values}, mask=is_key[:, None] & is_column, other=0.0)")
             k.line(f"mixed = tl.dot({weights}.to(tl.{self.dtype}), values, mixed{self.precision})")
 
     def _visible(self) -> str:
@@ -258,7 +258,7 @@ class _Kernel:
                     values = f'tl.load(parts + its[:, None] * {self.width} + column, cache_modifier=".cg")'
                     k.line(f"mixed += {values} * {self._weight('its_peak - shift')}[:, None]")
 
-    def _finish(self) -> None:
+    def _finish(self, term: Term) -> None:
         k, attention = self.k, self.attention
         if attention.sinks is not None:
             k.line(f"sink = tl.load({k.pointer(attention.sinks)} + head)")
@@ -269,10 +269,15 @@ class _Kernel:
         k.line(f"factor = 1.0 / tl.where({is_excused}, 1.0, total)")
         if attention.zeroes_nan:
             k.line("factor = tl.where(total > 0, factor, 0.0)")
-        out, result = self._tokens(attention.out, "head", "query"), f"(mixed * factor[:, None]).to(tl.{self.dtype})"
-        k.line(f"tl.store({out} + column, {result}, mask=is_row[:, None] & is_column)")
+        indices = [
+            Index("sequence", [0]),
+            Index("head[:, None]", [1], "is_row[:, None]"),
+            Index("(first + query)[:, None]", [2], "is_row[:, None]"),
+            Index("column", [3], "is_column"),
+        ]
+        Region(k, attention.out.shape, indices).store(term, attention.out, "mixed * factor[:, None]")
 
 
-def attend(attention: Attention, may_round: bool) -> Call:
-    """Of keys that are not in pages."""
-    return _Kernel(attention, may_round).call()
+def attend(attention: Attention, term: Term, *, may_round: bool) -> Call:
+    """Of keys that are not in pages. The tensors may have any strides, and `term` is applied to the result."""
+    return _Kernel(attention, may_round).call(term)

@@ -5,6 +5,7 @@ from foxfire.backends.cuda.codegen.caches import append_to_past
 from foxfire.backends.cuda.lowering.emitter import CudaEmitter
 from foxfire.backends.cuda.lowering.site import CUDA_LOWERINGS, CudaSite, lowers
 from foxfire.compiler.ir.attention import Attention
+from foxfire.compiler.ir.terms import source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.attention import Abilities, emits_attention
 from foxfire.compiler.lower.site import SINGLE, Standalone
@@ -16,7 +17,8 @@ _ABILITIES = Abilities(has_pages=False, keeps_float16=True, rounds=True, max_hea
 
 @emits_attention(CUDA_LOWERINGS, _ABILITIES)
 def emit_attention(emitter: CudaEmitter, attention: Attention) -> None:
-    emitter.launch(attend(attention, emitter.may_round), attention.out)
+    out = attention.out
+    emitter.launch(attend(attention, source("float32").cast(out.dtype), may_round=emitter.may_round), out)
 
 
 @lowers("AppendCache", domain=PRIVATE)
