@@ -4,6 +4,10 @@ import sys
 
 import pytest
 
+from tests.cpu.conftest import rng
+
+__all__ = ["rng"]
+
 pytest.register_assert_rewrite("tests.cuda.support")
 
 # The extra cuda is for Linux.
