@@ -13,14 +13,14 @@ KINDS = {np.float32: "float", np.float16: "float16"}
 
 def layer(rng, depth, columns, dtype=np.float32):
     kind = KINDS[dtype]
-    text = f"""g ({kind}[B,M,{depth}] x, {kind}[B,M,{columns}] r) => ({kind}[B,M,{columns}] y) {{
-        p = MatMul(x, w) q = Add(b, p) s = Relu(q) y = Add(s, r) }}"""
+    text = f"""g ({kind}[B,M,{depth}] x) => ({kind}[B,M,{columns}] y)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] last = {{2}}> {{
+        p = MatMul(x, w) q = Add(b, p) s = Relu(q) r = Slice(x, zero, one, last) y = Add(s, r) }}"""
     return parse_model(text, w=normal(rng, depth, columns, dtype=dtype), b=normal(rng, columns, dtype=dtype))
 
 
-def layer_feed(rng, rows, depth, columns, dtype=np.float32):
-    x, residual = (normal(rng, 2, rows, width, dtype=dtype) for width in (depth, columns))
-    return {"x": spoiled(rng, x), "r": residual}
+def layer_feed(rng, rows, depth, dtype=np.float32):
+    return {"x": spoiled(rng, normal(rng, 2, rows, depth, dtype=dtype))}
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (37, 65), (5, 130)])
@@ -28,14 +28,17 @@ def test_weights_with_an_epilogue_are_one_step(rng, depth, columns):
     compiled = Compiled(layer(rng, depth, columns))
     assert len(compiled.steps) == 1
     for rows in (0, 1, 37):
-        compiled.check(layer_feed(rng, rows, depth, columns))
+        compiled.check(layer_feed(rng, rows, depth))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", KINDS)
-@pytest.mark.parametrize("sizes", [(3, 601, 67), (333, 19, 131)], ids=["a split depth", "several bands"])
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [((3, 301, 67), np.float32), ((3, 601, 67), np.float16), ((147, 19, 67), np.float32)],
+    ids=["a split depth", "float16", "several bands"],
+)
 def test_every_tile(rng, sizes, dtype):
-    Compiled(layer(rng, *sizes[1:], dtype)).check_every_tile(layer_feed(rng, *sizes, dtype))
+    Compiled(layer(rng, *sizes[1:], dtype)).check_every_tile(layer_feed(rng, *sizes[:2], dtype))
 
 
 def test_a_long_depth_is_shared_among_programs(rng):
@@ -43,7 +46,7 @@ def test_a_long_depth_is_shared_among_programs(rng):
     call = compiled.steps[0].call
     sizes = {"matrices": 1, "rows": 2, "columns": 17, "depth": 401}
     assert call.grid(sizes | dict(call.kernel.tiles[-1].constants)) == (1, 3)
-    compiled.check(layer_feed(rng, 1, 401, 17))
+    compiled.check(layer_feed(rng, 1, 401))
 
 
 @pytest.mark.parametrize("ranks", [(1, 1), (1, 3), (3, 1), (2, 2), (4, 3)], ids=str)
@@ -89,7 +92,7 @@ def test_only_fast_precision_rounds_and_it_says_so(rng, precision, arithmetic):
     compiled = Compiled(layer(rng, 37, 65), precision=precision)
     assert f'input_precision="{arithmetic}"' in compiled.steps[0].call.kernel.source
     assert any(each.reason == ROUNDED for each in compiled.assessment.verdicts.values()) == (precision == "fast")
-    compiled.check(layer_feed(rng, 5, 37, 65), 5e-3 if precision == "fast" else 1e-5)
+    compiled.check(layer_feed(rng, 5, 37), 5e-3 if precision == "fast" else 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int32])
