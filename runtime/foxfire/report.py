@@ -5,8 +5,10 @@ from enum import StrEnum
 
 from foxfire.errors import Status
 
-# The reason of a native node that `precision=fast` affects.
-ROUNDED = "rounded to 16-bit integers (precision=fast)"
+# The reason of a native node that `precision=fast` affects, on cpu and on cuda.
+_FAST = "(precision=fast)"
+ROUNDED = f"rounded to 16-bit integers {_FAST}"
+ROUNDED_TO_TF32 = f"rounded to tf32 {_FAST}"
 
 
 class Support(StrEnum):
@@ -58,4 +60,4 @@ class Report:
     @property
     def rounded_nodes(self) -> tuple[str, ...]:
         """The names of the nodes that `precision=fast` affects."""
-        return tuple(node.name for node in self.nodes if ROUNDED in node.reason)
+        return tuple(node.name for node in self.nodes if _FAST in node.reason)

@@ -25,7 +25,7 @@ from foxfire.operators.record import operator_of
 from foxfire.operators.traits import Trait
 from foxfire.passes.decompose import decompose
 from foxfire.passes.streamlining import streamline
-from foxfire.report import ROUNDED, Support
+from foxfire.report import Support
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class Compiler:
             is_emulated = reason and verdict.support is Support.NATIVE
             verdict = Verdict(Support.EMULATED, str(reason)) if is_emulated else verdict
             if verdict.support is not Support.UNSUPPORTED and not rounded.isdisjoint(origins(node)):
-                verdict = Verdict(verdict.support, f"{verdict.reason}; {ROUNDED}" if verdict.reason else ROUNDED)
+                rounding = lowering.emitter.rounding
+                verdict = Verdict(verdict.support, f"{verdict.reason}; {rounding}" if verdict.reason else rounding)
             verdicts[node] = verdict
         copied_bytes = Originals(function, lowered, self.machine).copied_bytes()
         return Assessment(verdicts, weight_bytes(lowered, self.machine) + copied_bytes)

@@ -16,6 +16,7 @@ from foxfire.compiler.ir.steps import Item, Label, Step
 from foxfire.compiler.ir.terms import Term, load
 from foxfire.compiler.ir.views import Shape, View, collapse
 from foxfire.graph.symbolic import Dim, product
+from foxfire.report import ROUNDED
 
 _Made = TypeVar("_Made")
 
@@ -55,6 +56,9 @@ class Emitter(ABC):
     With `may_read_weights`, a lowering may choose by their values among steps that take no more memory. With
     `may_round`, it may compute in less precision than the model asks for, and then adds its node to `rounded_nodes`.
     """
+
+    # What a report says of those nodes.
+    rounding = ROUNDED
 
     def __init__(self, may_read_weights: bool, may_round: bool = False) -> None:
         self.may_read_weights, self.may_round = may_read_weights, may_round

@@ -10,6 +10,7 @@ from foxfire.compiler.ir.terms import Term, load
 from foxfire.compiler.ir.views import Shape, View
 from foxfire.compiler.lower.emitter import Emitter, main_order, merged, with_innermost
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum
+from foxfire.report import ROUNDED_TO_TF32
 
 # Enough programs to keep a large card busy, and the fewest strips that are worth one.
 _BUSY_PROGRAMS = 512
@@ -25,6 +26,8 @@ def _parts(rows: Rows) -> Dim:
 
 
 class CudaEmitter(Emitter):
+    rounding = ROUNDED_TO_TF32
+
     def launch(self, call: Call, out: View) -> View:
         self.add_step(call, call.buffers, out)
         return out

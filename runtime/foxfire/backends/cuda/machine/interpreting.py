@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from foxfire.errors import FoxfireError, Status
 SpanOf = Callable[[int], tuple[int, int]]
 
 _BUILDER = interpreter.interpreter_builder
+# The interpreter patches the modules that it finds among a function's globals.
+_LANGUAGE = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 
 
 def interpret(program: Program, grid: Sequence[int], words: Sequence[int], span_of: SpanOf) -> None:
@@ -39,10 +42,6 @@ def interpret(program: Program, grid: Sequence[int], words: Sequence[int], span_
                 kernel(**arguments, **dict(program.tile.constants))
         finally:
             patches.restore()
-
-
-# The interpreter patches the modules that it finds among a function's globals.
-_LANGUAGE = eval("lambda: None", {"tl": tl, "core": tl.core})
 
 
 def _value(parameter: Parameter, word: int) -> Any:

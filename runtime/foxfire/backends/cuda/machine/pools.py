@@ -1,6 +1,7 @@
 """Memory from the driver. Asking for it is slow, and giving it back waits for the card, so some is kept for reuse."""
 
 import ctypes
+import sys
 import weakref
 from collections import defaultdict
 
@@ -28,7 +29,8 @@ class Allocation:
         self._pool, self.address, self.size, self._is_reused = pool, address, size, is_reused
 
     def __del__(self) -> None:
-        self._pool.take_back(self.address, self.size, self._is_reused)
+        if not sys.is_finalizing():
+            self._pool.take_back(self.address, self.size, self._is_reused)
 
     def on_host(self) -> Array:
         """The bytes of pinned memory. They do not keep it alive."""
