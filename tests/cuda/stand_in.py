@@ -41,7 +41,9 @@ def _prototype(name):
     """As the header has it. All else that is passed, such as a handle, a size or an address, has 64 bits."""
     declared = re.search(rf"CUresult CUDAAPI {name}\((.*?)\);", _HEADER, re.DOTALL)[1]
     kinds = [re.sub(r"\w+$", "", each).strip() for each in declared.split(",")]
-    return ctypes.CFUNCTYPE(c_int, *(c_int if "_attribute" in each else _INTEGERS.get(each, c_uint64) for each in kinds))
+    return ctypes.CFUNCTYPE(
+        c_int, *(c_int if "_attribute" in each else _INTEGERS.get(each, c_uint64) for each in kinds)
+    )
 
 
 class _KernelNode(ctypes.Structure):

@@ -49,12 +49,13 @@ def test_a_node_that_it_lacks_goes_to_the_next_device(tmp_path):
     assert [(node.name, node.device) for node in report.nodes] == [
         *(("before", "cuda0"), ("lacking", "cpu0"), ("after", "cuda0"))
     ]
+    assert [node.reason.partition(":")[0] for node in report.nodes] == ["", "device 'cuda0' lacks it", ""]
     with foxfire.Session(model, devices=devices) as session:
         assert_close(session.run(None, feed)[0], run_model(model, feed)[0])
 
     (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     lines = CliRunner().invoke(main, ["check", str(path), "--device", DEVICE, "--device", "cpu"]).stdout.splitlines()
-    assert any(line.split()[:1] == ["lacking"] and "cpu0" in line for line in lines)
+    assert any(line.split()[:1] == ["lacking"] and "cpu0" in line and "lacks" in line for line in lines)
 
     with foxfire.Session(model, devices=[DEVICE]) as alone:
         assert [node.support for node in alone.report.nodes] == [Support.NATIVE, Support.EMULATED, Support.NATIVE]
@@ -81,7 +82,7 @@ def test_carried_state_stays_on_the_card_between_runs(crossings):
     }""",
         last=np.int64([2]),
     )
-    with foxfire.Session(model, devices=[DEVICE], carried=[("past", "present")]) as session:
+    with foxfire.Session(model, devices=[DEVICE], carried={"past": "present"}) as session:
         sequence = session.open_sequence()
         totals = [sequence.run(None, {"x": np.float32([[[step], [-step]]])})[0].ravel().tolist() for step in range(6)]
         assert totals == [[total, -total] for total in (0, 1, 3, 6, 10, 15)]
@@ -107,6 +108,19 @@ def test_two_cards_share_a_model(plan, placed):
         assert [partition.devices for partition in network.report.partitions] == placed
         for feed, run in [(feed, network.submit(feed)) for feed in feeds]:
             assert_close(run.result()["y"], run_model(model, feed)[0])
+
+
+def test_a_model_goes_to_the_card_that_has_fewest():
+    with HostManager(["cuda:simulate=on,gpu=0", "cuda:simulate=on,gpu=1"]) as host:
+        networks = [host.add(load(WIDEN), name=name) for name in "ab"]
+        assert [each.report.partitions[0].devices for each in networks] == [("cuda0",), ("cuda1",)]
+
+
+def test_a_model_from_a_file_loads_again(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(LOOKUP.SerializeToString())
+    for _ in range(2):
+        with foxfire.Session(path, devices=[DEVICE]) as session:
+            assert_close(session.run(None, feed := {"i": np.int64([1])})[0], run_model(LOOKUP, feed)[0])
 
 
 def test_a_bad_index_is_an_error_that_leaves_the_device_usable():
@@ -143,6 +157,12 @@ def test_fast_precision_is_reported():
 def test_its_options():
     (spec,) = parse_devices(["cuda:gpu=01,simulate=Yes,precision=fast"])
     assert (spec.options, spec.runs) == ({"gpu": "1", "precision": "fast", "simulate": "on"}, 2)
+    for texts, fallbacks in [
+        (["cuda", "cuda:gpu=1"], [True, True]),
+        (["cuda", "cuda:gpu=1", "cpu"], [False, False, True]),
+        (["cuda:fallback=on", "cpu", "cuda"], [True, True, True]),
+    ]:
+        assert [spec.fallback for spec in parse_devices(texts)] == fallbacks
     for bad in ("gpu=-1", "gpu=first", "simulate=maybe"):
         with refused(Status.INVALID_PROPERTY, f"{bad.partition('=')[0]} must be"):
             parse_devices([f"cuda:{bad}"])

@@ -29,12 +29,17 @@ TESTS = [
     "tests/text/test_chat.py::test_a_template",
     "tests/text/test_vectors.py::test_scores",
 ]
+if sys.platform == "linux":
+    TESTS += [
+        "tests/cuda/test_machine_devices.py::test_two_cards_share_a_model",
+        "tests/cuda/test_machine_driver.py::test_what_the_driver_reports",
+    ]
 
 
 def oldest(text):
     requirement = Requirement(text)
     (bound,) = [each.version for each in requirement.specifier if each.operator == ">="]
-    return f"{requirement.name}=={bound}"
+    return f"{requirement.name}=={bound}" + (f"; {requirement.marker}" if requirement.marker else "")
 
 
 @pytest.mark.parametrize("requirement", REQUIREMENTS)
@@ -54,4 +59,4 @@ def test_the_lower_bounds_work_together(tmp_path):
     pins = [oldest(each) for each in REQUIREMENTS if each not in EXTRAS["ray"]]
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile", "--only-binary=:all:"]
     subprocess.run([*pip, *pins, "-e", ROOT, "psutil", "pytest", "pytest-timeout"], check=True)
-    subprocess.run([python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *TESTS], cwd=ROOT, check=True)
+    subprocess.run([python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "", *TESTS], cwd=ROOT, check=True)

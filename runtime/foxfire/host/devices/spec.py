@@ -41,7 +41,9 @@ def parse_devices(texts: Sequence[str], threads: int | None = None) -> list[Devi
     """Complete specifications. Devices of one backend that state no threads share what the others leave."""
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise FoxfireError(Status.INVALID_PROPERTY, f"threads must be from 1 to {MAX_THREADS}, got {threads!r}")
-    given = [_parse(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    given: list[DeviceSpec] = []
+    for text in reversed([texts] if isinstance(texts, str) else [*texts]):
+        given.insert(0, _parse(text, later=given))
     if not given:
         raise FoxfireError(Status.INVALID_PROPERTY, "at least one device is needed")
     budget = threads or system.default_threads()
@@ -153,7 +155,7 @@ _OWN_READERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def _parse(text: str) -> DeviceSpec:
+def _parse(text: str, later: Sequence[DeviceSpec] = ()) -> DeviceSpec:
     def refusal(cause: str) -> FoxfireError:
         return FoxfireError(Status.INVALID_PROPERTY, f"device {text!r}: {cause}")
 
@@ -176,6 +178,7 @@ def _parse(text: str) -> DeviceSpec:
             raise refusal(f"{key} must be {expected}, got {value!r}") from None
     options = {key: settings.pop(key) for key in own_keys if key in settings}
     settings.setdefault("threads", len(settings.get("cores", ())))
-    if backend == "cuda":  # One run's copies then overlap the other's kernels.
-        settings.setdefault("runs", 2)
+    if backend == "cuda":
+        settings.setdefault("runs", 2)  # One run's copies overlap the other's kernels.
+        settings.setdefault("fallback", all(each.backend == backend for each in later))
     return DeviceSpec(backend, **settings, options=options)

@@ -75,7 +75,8 @@ def _optimize(function: Function, originals: Mapping[str, ir.Node], devices: Dev
 
 def _by_preference(devices: Devices) -> Devices:
     """In the order given, except that of devices that are alike the one with the fewest models comes first."""
-    kinds = [(each.spec.backend, each.spec.ops, each.spec.fallback, each.spec.options) for each in devices]
+    specs = (device.spec for device in devices)
+    kinds = [(each.backend, each.ops, each.fallback, {**each.options, "gpu": "any"}) for each in specs]
     ranks = {device: (kinds.index(kind), device.network_count) for device, kind in zip(devices, kinds, strict=True)}
     return tuple(sorted(devices, key=ranks.__getitem__))
 

@@ -66,10 +66,18 @@ class Survey:
         if not partitions:
             return {node: self._unplaced_fate(node) for node in self._cutter.nodes}
         return {
-            node: Fate(verdict, partition.devices[0].name, index)
+            node: Fate(self._with_gpus_refusal(node, verdict), partition.devices[0].name, index)
             for index, partition in enumerate(partitions)
             for node, verdict in self._judge(partition.piece, partition.devices[0])
         }
+
+    def _with_gpus_refusal(self, node: ir.Node, verdict: Verdict) -> Verdict:
+        """Says why a node left the GPU that was its first choice, since that costs a copy each way."""
+        first, found = next(iter(self._verdicts[node].items()))
+        if first.spec.backend != "cuda" or found.support is not Support.UNSUPPORTED:
+            return verdict
+        own = "" if verdict.reason in found.reason else f"; {verdict.reason}"
+        return replace(verdict, reason=found.reason + own)
 
     def _unplaced_fate(self, node: ir.Node) -> Fate:
         verdicts = self._verdicts[node]
@@ -93,7 +101,8 @@ class Survey:
         """Why the device's specification forbids a node that its backend would run, if it does."""
         ops = device.spec.ops
         if verdict.support is Support.EMULATED and not device.spec.fallback:
-            return f"device {device.name!r} has fallback=off: {verdict.reason}"
+            cause = "lacks it" if device.spec.backend == "cuda" else "has fallback=off"  # For cuda that is a default.
+            return f"device {device.name!r} {cause}: {verdict.reason}"
         if verdict.support is Support.UNSUPPORTED or ops is None:
             return ""
         source = self._originals.get(origins(node)[0], node)
