@@ -23,6 +23,7 @@ class ServerSettings:
     allow_http: bool = _guard(True, "false opens no REST port.")
     allow_metrics: bool = _guard(True, "false serves no metrics.")
     grpc_option: tuple[str, ...] = option((), "NAME=NUMBER for gRPC, such as grpc.keepalive_time_ms=9000. Repeatable.")
+    workers: int = option(1, "Processes that answer requests. They divide the threads and the memory.", min=1, max=64)
     threads: int | None = option(None, "Compute threads in all.  [default: the cores available]", min=1)
     device: tuple[str, ...] = option(("cpu",), "BACKEND[:key=value,...], such as cpu:memory=400MiB. Repeatable.")
     precision: Literal["exact", "fast"] = option("exact", "fast multiplies in scaled 16-bit integers on cpu devices.")

@@ -4,6 +4,7 @@ import collections
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import grpc
@@ -11,7 +12,7 @@ import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.serving import models
-from tests.serving.wire import Stub, arrays_of, request
+from tests.serving.wire import Stub, X, arrays_of, request
 from tests.support.server import wait_until
 
 WIDTH = 1024
@@ -45,8 +46,11 @@ class Flood:
     peak_bytes: int = 0
 
 
-def flood(server, rate, seconds):
-    """Send `rate` requests a second, without waiting for their answers."""
+def flood(server, rate, seconds, connections=1, beside=None):
+    """Send `rate` requests a second, without waiting for their answers.
+
+    `beside` names a served `models.affine`, which is probed too, and must give the right answer each time.
+    """
     result, over, outcomes = Flood(), threading.Event(), []
 
     def record(number, call):
@@ -64,17 +68,20 @@ def flood(server, rate, seconds):
             result.peak_bytes = max(result.peak_bytes, server.usage().resident_bytes)
         return times
 
-    with Stub(server.grpc) as stub, Stub(server.grpc) as prober, ThreadPoolExecutor(2) as pool:
+    with ExitStack() as stack, Stub(server.grpc) as prober, ThreadPoolExecutor(3) as pool:
+        stubs = [stack.enter_context(Stub(server.grpc)) for _ in range(connections)]
         health = health_pb2_grpc.HealthStub(prober.channel)
         probes = {
             "gRPC": pool.submit(probe, lambda: health.Check(health_pb2.HealthCheckRequest()).status == 1),
             "REST": pool.submit(probe, lambda: server.request("GET", "/v2/health/ready").status == 200),
         }
+        if beside:
+            probes["short run"] = pool.submit(probe, lambda: np.array_equal(prober.infer(beside, {"x": X})["z"], -X))
         start, count = time.monotonic(), round(rate * seconds)
         try:
             for number in range(count):
                 time.sleep(max(start + number / rate - time.monotonic(), 0))
-                call = stub.send.future(request("heavy", {"x": row(number)}))
+                call = stubs[number % connections].send.future(request("heavy", {"x": row(number)}))
                 call.add_done_callback(lambda call, number=number: record(number, call))
             result.rate = count / (time.monotonic() - start)
         finally:

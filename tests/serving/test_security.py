@@ -5,6 +5,7 @@ import http.client
 import ipaddress
 import logging
 import ssl
+from functools import partial
 
 import grpc
 import numpy as np
@@ -22,6 +23,7 @@ from foxfire_server.door.access import HostNames, Policy, Right
 from foxfire_server.settings import ServerSettings
 from tests.serving import models
 from tests.serving.wire import Code, Stub, X, arrays_of, fails, parameters, request
+from tests.serving.workers.placing import client_at
 from tests.support.graphs import refused
 from tests.support.server import Server
 
@@ -123,11 +125,12 @@ def keys(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def guarded(keys, tmp_path_factory):
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="workers={}".format)
+def guarded(keys, tmp_path_factory, request):
     path = models.save(models.affine(), tmp_path_factory.mktemp("guarded") / "affine.onnx")
     tls = ("--tls-cert", keys / "server.crt", "--tls-key", keys / "server.key", "--tls-client-ca", keys / "client.crt")
-    with Server(path, *tls, env={"FOXFIRE_INFER_TOKEN": "user other", "FOXFIRE_LOAD_TOKEN": "admin"}) as server:
+    tokens = {"FOXFIRE_INFER_TOKEN": "user other", "FOXFIRE_LOAD_TOKEN": "admin"}
+    with Server(path, *tls, "--workers", request.param, env=tokens) as server:
         yield server
 
 
@@ -203,11 +206,13 @@ def test_tokens_over_onnxifi(guarded, keys):
         "root_certificates": keys / "server.crt",
     }
     model = models.affine().SerializeToString()
-    with Client(guarded.grpc, **tls, token="user") as client:
+    # The last worker passes these calls on.
+    connect = partial(client_at, guarded, -1) if guarded.worker_pids() else partial(Client, guarded.grpc)
+    with connect(**tls, token="user") as client:
         assert np.array_equal(client.model("affine").run({"x": X})["z"], -X)
         with refused(Status.PERMISSION_DENIED, "not load"):
             client.init_graph(model)
-    with Client(guarded.grpc, **tls, token="admin") as client:
+    with connect(**tls, token="admin") as client:
         assert np.array_equal(client.init_graph(model).run({"x": X})["z"], -X)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from foxfire_client import Client
-from tests.serving import models
+from tests.serving import flood, models
+from tests.serving.pipelines import estate
 from tests.serving.wire import Code, Stub, X, arrays_of, assert_refused, fails, json_request, request
 from tests.support.graphs import parse_model
 from tests.support.server import Server, wait_until
@@ -22,10 +23,10 @@ CLIENTS, ROUNDS, WARM_UP_ROUNDS = 4, 10, 3
 WEIGHTS = np.random.default_rng(0).standard_normal((4, 256), np.float32)
 
 
-def assert_level(before, after, mebibytes=16):
+def assert_level(before, after, mebibytes=16, workers=1):
     """Pools keep a thread for the most calls that they ever had at once, so a few more threads are no leak."""
-    assert after.resident_bytes <= before.resident_bytes + (mebibytes << 20), (before, after)
-    assert after.threads <= before.threads + 2 * CLIENTS, (before, after)
+    assert after.resident_bytes <= before.resident_bytes + workers * (mebibytes << 20), (before, after)
+    assert after.threads <= before.threads + workers * 2 * CLIENTS, (before, after)
     assert after.descriptors <= before.descriptors + CLIENTS, (before, after)
 
 
@@ -43,6 +44,7 @@ class Mixer:
 
     def __init__(self, server, stub, client, seed):
         self.server, self.stub, self.client, self.rng = server, stub, client, random.Random(seed)
+        self.sequence_id = seed + 1
 
     def rows(self, most=40):
         return X.repeat(self.rng.randint(1, most), 0) * np.float32(self.rng.uniform(-1, 1))
@@ -63,6 +65,23 @@ class Mixer:
         event = self.client.model("affine").set_io_and_run({"x": (x := self.rows())}, trace=True)
         assert np.array_equal(event.wait(timeout=60).outputs["z"], -x)
 
+    def long(self):
+        """Hundreds of times the work of the others, which go on beside it."""
+        x = flood.row(self.rng.randint(1, 1000))
+        np.testing.assert_allclose(self.stub.infer("heavy", {"x": x})["y"], x, rtol=1e-4)
+
+    def sequence(self):
+        """Begun by itself, and ended on a stream."""
+        digits = [self.rng.randint(1, 9) for _ in range(3)]
+        marks = [{"sequence_start": True}, {}, {"sequence_end": True}]
+        first, *rest = (
+            request("digits", {"digit": [[digit]]}, sequence_id=self.sequence_id, **mark)
+            for digit, mark in zip(digits, marks, strict=True)
+        )
+        self.stub.send(first)
+        *_, last = self.stub.stream(iter(rest))
+        assert arrays_of(last.infer_response)["number"].item() == int("".join(map(str, digits)))
+
     def malformed(self):
         with fails(Code.INVALID_ARGUMENT):
             self.stub.infer("lookup", {"i": [self.rng.randint(5, 1000)]})
@@ -78,9 +97,10 @@ class Mixer:
         self.stub.load("layer", **{f"file:{version}/model.onnx": layer(version)})
 
 
-def test_mixed_requests_with_reloads(repository):
-    shares = {"unary": 50, "stream": 12, "rest": 15, "onnxifi": 10, "malformed": 5, "malformed_rest": 4}
-    shares |= {"abandoned": 3.5, "reload": 0.5}
+@pytest.mark.parametrize("workers", [1, 2])
+def test_mixed_requests_with_reloads(repository, tmp_path, workers):
+    shares = {"unary": 45, "stream": 12, "rest": 15, "onnxifi": 10, "malformed": 5, "malformed_rest": 4}
+    shares |= {"abandoned": 3.5, "reload": 0.5, "long": 1, "sequence": 4}
 
     def work(seed):
         with Stub(server.grpc) as stub, Client(server.grpc) as client:
@@ -90,8 +110,9 @@ def test_mixed_requests_with_reloads(repository):
                 getattr(mixer, kind)()
         return collections.Counter(kinds)
 
-    paths = (repository / "affine.onnx", repository / "lookup.onnx")
-    with Server(*paths, "--allow-uploads") as server, ThreadPoolExecutor(CLIENTS) as pool:
+    paths = (repository / "affine.onnx", repository / "lookup.onnx", flood.save_model(tmp_path))
+    digits = models.save_folder(tmp_path / "digits", {1: estate.digits()}, estate.digits_config())
+    with Server(*paths, digits, "--allow-uploads", "--workers", workers) as server, ThreadPoolExecutor(CLIENTS) as pool:
         with Stub(server.grpc) as stub:
             stub.load("layer", **{"file:1/model.onnx": layer(1)})
         done, usages, start = collections.Counter(), [], time.monotonic()
@@ -100,7 +121,8 @@ def test_mixed_requests_with_reloads(repository):
             wait_until(lambda: not server.metric("foxfire_admitted"))
             usages.append(server.usage())
             print(f"{done.total()} requests, {done['reload']} reloads, {time.monotonic() - start:.0f} s: {usages[-1]}")
-        assert_level(usages[WARM_UP_ROUNDS - 1], usages[-1])
+        assert_level(usages[WARM_UP_ROUNDS - 1], usages[-1], workers=workers)
+        assert not server.events("worker ended")
         assert done.keys() == shares.keys() and not server.metric("foxfire_errors_total", status="INTERNAL_ERROR")
 
 

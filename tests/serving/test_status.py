@@ -69,7 +69,7 @@ def test_the_pace_and_the_slowest_are_those_of_late():
     requests.add(Finished, 0, 50 * SECOND)
     for number in range(1, 101):
         requests.add(Finished, 100 * SECOND - number * 1000, 100 * SECOND)
-    assert requests.pace(101 * SECOND) == (10, 51_000, 100_000)
+    assert requests.pace(101 * SECOND)[:3] == (10, 51_000, 100_000)
     assert requests.pace(111 * SECOND) is None
     slowest = [100_000, 99_000, 98_000, 97_000, 96_000]
     assert [each.total_ns for each in requests.slow(101 * SECOND)] == [50 * SECOND, *slowest]

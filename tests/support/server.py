@@ -41,6 +41,12 @@ class Usage(NamedTuple):
     descriptors: int
 
 
+def _usage_of(pid):
+    process = Path("/proc", str(pid))
+    pages = int((process / "statm").read_text().split()[1])
+    return Usage(pages * os.sysconf("SC_PAGE_SIZE"), *(len(os.listdir(process / each)) for each in ("task", "fd")))
+
+
 class Server:
     """`with Server(model, "--device", "interpreter") as server:` gives `server.grpc` and `server.http`, as HOST:PORT.
 
@@ -129,10 +135,16 @@ class Server:
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
+    def worker_pids(self):
+        """The latest of each, in their order. A lone server has none."""
+        pids = [int(pid) for entry in self.events("workers started") for pid in entry["pids"].split()]
+        for entry in self.events("worker replaced"):
+            pids[entry["worker"]] = entry["pid"]
+        return pids
+
     def usage(self):
-        process = Path("/proc", str(self.pid))
-        pages = int((process / "statm").read_text().split()[1])
-        return Usage(pages * os.sysconf("SC_PAGE_SIZE"), *(len(os.listdir(process / each)) for each in ("task", "fd")))
+        """With that of its workers."""
+        return Usage(*map(sum, zip(*map(_usage_of, [self.pid, *self.worker_pids()]), strict=True)))
 
     def terminate(self):
         """Send SIGTERM, once, and return at once."""

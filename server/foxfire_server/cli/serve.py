@@ -23,6 +23,7 @@ from foxfire_server.settings import ServerSettings
 
 if typing.TYPE_CHECKING:
     from foxfire_server.server import Server
+    from foxfire_server.workers.supervisor import Supervisor
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -55,12 +56,11 @@ def command(ctx: click.Context, paths: tuple[str, ...], as_json: bool, **options
     logs.VERBOSITY.change(**triton.verbosity)
     if triton.ignored:
         logs.log("options ignored", logging.WARNING, options=" ".join(triton.ignored))
-    from foxfire_server.server import Server
-
+    server_class = _server_class(settings.workers)
     gc.freeze()  # A full collection would otherwise walk every imported object, and stall all requests meanwhile.
-    server = Server(paths, settings, pick(OnnxifiSettings, options), pick(ObserverSettings, options))
+    server = server_class(paths, settings, pick(OnnxifiSettings, options), pick(ObserverSettings, options))
     if triton.starts_untraced:
-        server.trace_settings.exchange("", {"trace_level": ["OFF"]})
+        server.change_trace_settings({"trace_level": ["OFF"]})
     ending: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()  # Its put is safe in a signal handler.
     for each in _SIGNALS:
         signal.signal(each, lambda *_: ending.put(None))
@@ -82,9 +82,19 @@ def command(ctx: click.Context, paths: tuple[str, ...], as_json: bool, **options
         raise fault
 
 
-def _announce(server: "Server", as_json: bool) -> None:
-    names = list(dict.fromkeys(model.name for model in server.repository.serving()))
-    obstacle = server.obstacle
+def _server_class(workers: int) -> "type[Server | Supervisor]":
+    """Only the one that is needed is imported."""
+    if workers > 1:
+        from foxfire_server.workers.supervisor import Supervisor
+
+        return Supervisor
+    from foxfire_server.server import Server
+
+    return Server
+
+
+def _announce(server: "Server | Supervisor", as_json: bool) -> None:
+    names, obstacle = server.served_names(), server.obstacle
     if as_json:
         print_json(
             {"grpc": server.grpc_address, "http": server.http_address, "models": names, "ready": obstacle is None}

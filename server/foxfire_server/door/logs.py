@@ -4,15 +4,29 @@ import json
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
 
 _LOGGER = logging.getLogger("foxfire.server")
 _PLAIN = re.compile(r"[\w.:/+-]+", re.ASCII)
+_IS_QUIET = ContextVar("is_quiet", default=False)
 
 
 def log(event: str, level: int = logging.INFO, *, exc_info: BaseException | None = None, **fields: object) -> None:
     _LOGGER.log(level, "%s", event, exc_info=exc_info, extra={"fields": fields})
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """This thread logs only the server's faults, since it repeats what another worker has done and logged."""
+    token = _IS_QUIET.set(True)
+    try:
+        yield
+    finally:
+        _IS_QUIET.reset(token)
 
 
 class Formatter(logging.Formatter):
@@ -46,6 +60,8 @@ class Verbosity(logging.Filter):
         logging.getLogger("foxfire").setLevel(logging.DEBUG if self.verbose else logging.INFO)
 
     def filter(self, record: logging.LogRecord) -> bool:
+        if _IS_QUIET.get() and not record.exc_info:
+            return False
         switches = {logging.DEBUG: self.verbose > 0, logging.INFO: self.info, logging.WARNING: self.warning}
         return switches.get(record.levelno, self.error)
 

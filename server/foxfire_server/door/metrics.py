@@ -1,7 +1,7 @@
 """Prometheus metrics. They are worked out when scraped, so that a request pays only for its Statistics."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
@@ -67,6 +67,9 @@ class Metrics(Collector):
 
     def count_error(self, status: Status) -> None:
         self._errors.labels(status.name).inc()
+
+    def families(self) -> Iterable[Metric]:
+        return self._registry.collect()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

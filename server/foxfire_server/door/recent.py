@@ -43,6 +43,7 @@ class Pace(NamedTuple):
     per_second: float
     median_ns: int
     p99_ns: int
+    times: list[int]  # Those that it was told from, in order.
 
 
 class RecentRequests:
@@ -71,7 +72,7 @@ class RecentRequests:
         if not times:
             return None
         seconds = (now_ns - self._latest[0][0]) / 1e9 if len(times) == _LATEST else RATE_SECONDS
-        return Pace(len(times) / seconds, times[len(times) // 2], times[len(times) * 99 // 100])
+        return Pace(len(times) / seconds, times[len(times) // 2], times[len(times) * 99 // 100], times)
 
     def slow(self, now_ns: int) -> list[SlowRequest]:
         """All that are kept, slowest first."""

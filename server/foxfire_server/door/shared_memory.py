@@ -31,17 +31,17 @@ class SharedRegion:
     key: str
     offset: int
     byte_size: int
-    _descriptor: int = field(repr=False)
+    descriptor: int = field(repr=False)
 
     def __post_init__(self) -> None:
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
 
     def locate(self, offset: int, byte_size: int) -> int:
         """The position in the object of a span that lies inside both the window and the object as it is now."""
         if offset < 0 or byte_size < 0 or offset + byte_size > self.byte_size:
             span = f"{byte_size} bytes at offset {offset}"
             raise _misplaced(f"{span} do not fit shared memory region {self.name!r} of {self.byte_size} bytes")
-        size, end = os.fstat(self._descriptor).st_size, self.offset + offset + byte_size
+        size, end = os.fstat(self.descriptor).st_size, self.offset + offset + byte_size
         if end > size:
             raise _misplaced(f"shared memory region {self.name!r} reaches byte {end}, but {self.key!r} has {size}")
         return self.offset + offset
@@ -49,7 +49,7 @@ class SharedRegion:
     def read(self, offset: int, byte_size: int) -> bytes:
         position, data = self.locate(offset, byte_size), b""
         while len(data) < byte_size:  # One call moves at most 2 GiB.
-            piece = os.pread(self._descriptor, byte_size - len(data), position + len(data))
+            piece = os.pread(self.descriptor, byte_size - len(data), position + len(data))
             if not piece:
                 raise _misplaced(f"shared memory object {self.key!r} was truncated while it was read")
             data += piece
@@ -62,7 +62,7 @@ class SharedRegion:
             raise FoxfireError(Status.INVALID_SIZE, message)
         try:
             while rest:
-                rest = rest[os.pwrite(self._descriptor, rest, position + len(data) - len(rest)) :]
+                rest = rest[os.pwrite(self.descriptor, rest, position + len(data) - len(rest)) :]
         except OSError as error:
             raise _misplaced(f"cannot write to shared memory object {self.key!r}: {error.strerror}") from error
 
@@ -83,8 +83,11 @@ class SharedRegions:
             raise _misplaced(f"offset {offset} and byte_size {byte_size} must not be negative")
         region = SharedRegion(name, key, offset, byte_size, _open_object(key))
         region.locate(0, byte_size)
+        self._add(region)
+
+    def _add(self, region: SharedRegion) -> None:
         with self._lock:
-            if name in self._regions:
+            if (name := region.name) in self._regions:
                 raise FoxfireError(Status.INVALID_NAME, f"shared memory region {name!r} is already registered")
             if len(self._regions) >= MAX_REGIONS:
                 raise FoxfireError(Status.NO_SYSTEM_RESOURCES, f"the limit of {MAX_REGIONS} regions is reached")

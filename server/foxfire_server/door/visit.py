@@ -8,6 +8,7 @@ from typing import Protocol
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.door.budgets import Budget, Budgets
 from foxfire_server.door.counted import CountedWork
+from foxfire_server.door.elsewhere import CountedElsewhereError
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics, failure_reason
 
@@ -117,6 +118,8 @@ class Visit:
 
     def fail(self, error: Exception) -> FoxfireError:
         """Count and log the failure, and give what the client is told."""
+        if isinstance(error, CountedElsewhereError):
+            return error
         names = {"call": self.call, "model": self.model, "version": self.version, "request_id": self._request_id()}
         names = {key: text[:_MAX_LOGGED_NAME] for key, text in names.items() if text}
         if isinstance(error, MemoryError):

@@ -27,6 +27,15 @@ _NEW_WORK = frozenset(["Run", "SetIOAndRun", "RunGraph", "InitGraph", "InitSeque
 _COLLECT_SECONDS = 1.0  # How long a stopping server gives clients to ask for results that are ready.
 
 
+def is_stateless(method: str, message: bytes) -> bool:
+    """Whether the call needs no handle and no option, but only a served model."""
+    if method not in ("Run", "GetGraphInfo"):
+        return False
+    request = parse(getattr(pb, f"{method}Request"), message)
+    has_state = method == "Run" and (request.options.sequence or request.options.trace)
+    return request.WhichOneof("target") == "model" and not has_state
+
+
 class OnnxifiService:
     """Make it before any model is loaded."""
 

@@ -5,6 +5,7 @@ Apart from inference, each returns the fields of its response as a dict, which s
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from importlib.metadata import version as package_version
 from typing import Any, NoReturn
 
@@ -113,13 +114,13 @@ class OpenInferenceCalls:
                 raise FoxfireError(Status.INVALID_NAME, message)
             files[int(match[1])] = contents
         try:
-            self.repository.load(name, config, files)
+            self._load(name, config, files)
         except FoxfireError as error:
             raise error.within("failed to load") from None  # Triton's words, which its clients match.
 
     def unload(self, name: str, parameters: Parameters) -> None:
         self._check_control_mode()
-        self.repository.unload(name, with_members=parameters.get("unload_dependents") is True)
+        self._unload(name, with_members=parameters.get("unload_dependents") is True)
 
     def region_status(self, name: str) -> list[dict[str, Any]]:
         fields = ("name", "key", "offset", "byte_size")
@@ -145,6 +146,12 @@ class OpenInferenceCalls:
             report,
             dict_factory=lambda items: {key: each.name if isinstance(each, Status) else each for key, each in items},
         )
+
+    def _load(self, name: str, config: str | None, files: Mapping[int, bytes]) -> None:
+        self.repository.load(name, config, files)
+
+    def _unload(self, name: str, with_members: bool) -> None:
+        self.repository.unload(name, with_members=with_members)
 
     def _check_control_mode(self) -> None:
         if (mode := self.door.settings.model_control_mode) in ("none", "poll"):

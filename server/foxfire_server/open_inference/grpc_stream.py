@@ -3,12 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from foxfire.errors import FoxfireError
 from foxfire_proto.messages import parse
 from foxfire_proto.open_inference import messages
 from foxfire_server.door.codes import shorten
+from foxfire_server.door.elsewhere import OwnedElsewhereError
 from foxfire_server.door.grpc_port import Exchange
 from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference import grpc_codec
@@ -29,15 +31,23 @@ class _Reply:
 
     def complete(self, request: Request, inference: Inference) -> None:
         try:
-            response = messages.ModelStreamInferResponse()
-            grpc_codec.write_response(response.infer_response, request, inference.version, inference.outputs())
-            message = _as_final(response)
+            message = _answer(request, inference)
             self.visit.hold_answer(len(message))
         except Exception as error:
             self.fail(error)
         else:
             self.visit.succeed()
             self.message = message
+
+    def relay(self, passed: Future[bytes]) -> None:
+        """The answer of another worker, which has counted it."""
+        try:
+            self.visit.hold_answer(len(passed.result()))
+        except FoxfireError as error:
+            self.fail(error)
+            error.__traceback__ = None  # The future keeps the error.
+        else:
+            self.message = passed.result()
 
     def fail(self, cause: Exception) -> None:
         error = self.visit.fail(cause)
@@ -94,11 +104,17 @@ class InferenceStream:
             reply.complete(request, inference)
             self._advance()
 
+        def relay(passed: Future[bytes]) -> None:
+            reply.relay(passed)
+            self._advance()
+
         try:
             self._exchange.begin_work(data)
             request = grpc_codec.read_request(parse(messages.ModelInferRequest, data), reply.visit)
             reply.visit.hold_request(len(data))
             inference = self._calls.start(request, reply.visit, wait=False)
+        except OwnedElsewhereError as elsewhere:
+            elsewhere.pass_streamed(data, reply.visit).add_done_callback(relay)
         except Exception as error:
             reply.fail(error)
         else:
@@ -142,6 +158,20 @@ class InferenceStream:
             replies = list(self._pending)
         for reply in replies:
             reply.visit.leave()
+
+
+def answer_passed(calls: OpenInferenceCalls, data: bytes, visit: Visit, on_queued: Callable[[], None]) -> bytes:
+    """Answer one request of a stream that another worker has."""
+    request = grpc_codec.read_request(parse(messages.ModelInferRequest, data), visit)
+    inference = calls.start(request, visit, wait=False)
+    on_queued()
+    return _answer(request, inference)
+
+
+def _answer(request: Request, inference: Inference) -> bytes:
+    response = messages.ModelStreamInferResponse()
+    grpc_codec.write_response(response.infer_response, request, inference.version, inference.outputs())
+    return _as_final(response)
 
 
 def _as_final(response: Any) -> bytes:

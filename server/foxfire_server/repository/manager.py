@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import secrets
 import threading
 import time
 import weakref
@@ -23,10 +24,12 @@ from foxfire_server.repository.model import build
 from foxfire_server.repository.recipes import Recipe, read_recipes, unreadable
 from foxfire_server.repository.retirement import Retirement
 from foxfire_server.repository.served import ServedModel
+from foxfire_server.repository.snapshot import Mismatches, ModelRecord, Origin, Snapshot
 from foxfire_server.repository.watched_files import Fingerprint, WatchedFiles
 from foxfire_server.settings import ServerSettings
 
 MAX_UPLOADED_MODELS = 256
+_ADOPTED_MARKS = ("reason", "wanted", "failed_at_start", "tried", "is_only_member")
 
 
 @dataclass
@@ -45,6 +48,8 @@ class _Entry:
     changes: int = 0  # A new number whenever `versions` is replaced.
     is_only_member: bool = False  # Whether it was loaded for an ensemble, and never asked for itself.
     ensemble: Sequence[Recipe] = ()  # As last read, if it is one.
+    last_read: Origin | None = None  # Where `ensemble` came from, and whatever is being built.
+    origin: Origin | None = None  # Of `versions`.
     members_tried: tuple[int, ...] = ()  # The `changes` of its members when it was last built.
     changing: threading.Lock = field(default_factory=threading.Lock)
 
@@ -215,6 +220,59 @@ class Repository:
         for model in models:
             model.executor.release()
 
+    # Keeping those of several workers alike
+
+    def snapshot(self) -> Snapshot:
+        entries = sorted(self._entries.copy().items(), key=lambda item: item[1].changes)
+        models = {
+            name: ModelRecord(tuple(each.versions), each.origin, {key: getattr(each, key) for key in _ADOPTED_MARKS})
+            for name, each in entries
+        }
+        return Snapshot(self.roots, models, self.unloaded_on_request)
+
+    def adopt(
+        self, snapshot: Snapshot, upload_of: Callable[[str], Mapping[int, bytes]], stop: threading.Event
+    ) -> Mismatches:
+        """Serve what another repository does."""
+        self.roots, mismatches = snapshot.roots, Mismatches({}, {})
+        self._scan()
+        for name in snapshot.models:
+            if (origin := snapshot.origin(name)) is None or stop.is_set():
+                continue
+            try:
+                entry = self._entries.get(name)
+                if not (entry and entry.versions and entry.origin and entry.origin.stamp == origin.stamp):
+                    self._load(name, origin.config, upload_of(name) if origin.is_upload else None, origin.stamp)
+                if self._entries[name].origin != origin:
+                    cause = f"model {name!r}: its files keep changing while the workers load it"
+                    mismatches.stale[name] = FoxfireError(Status.INVALID_STATE, cause)
+            except FoxfireError as error:
+                mismatches.failed[name] = FoxfireError(error.status, error.message)
+        for name, entry in self._entries.copy().items():
+            if entry.versions and snapshot.origin(name) is None:
+                with self._changing(name):
+                    self._unload(name, entry)
+            if record := snapshot.models.get(name):
+                entry.wanted = bool(record.marks["wanted"])
+        self._follow_members()
+        for name in snapshot.models.keys() & self._entries.copy().keys():
+            with suppress(KeyError):  # A scan has just dropped it.
+                vars(self._entries[name]).update(snapshot.models[name].marks)
+        self.unloaded_on_request, self._starting = snapshot.unloaded_on_request, False
+        return mismatches
+
+    def reload(self, name: str, config: str | None) -> None:
+        """That model alone, from the files as they are now."""
+        self._load(name, config, None)
+        self._follow_members()
+
+    def withdraw(self, name: str, reason: str) -> None:
+        """Unload a model that is still wanted, as if its load had failed."""
+        with self._changing(name) as entry:
+            self.unloaded_on_request, entry.ensemble = False, ()
+            self._unload(name, entry, reason)
+        self._follow_members()
+
     def _load_with_members(self, name: str, config: str | None, files: Mapping[int, bytes] | None) -> None:
         """No two names are locked at once. A member's fault is told by the load of the ensemble."""
         members: list[str] = []
@@ -233,7 +291,7 @@ class Repository:
         finally:
             self._follow_members()
 
-    def _load(self, name: str, config: str | None, files: Mapping[int, bytes] | None) -> None:
+    def _load(self, name: str, config: str | None, files: Mapping[int, bytes] | None, stamp: str = "") -> None:
         with self._changing(name, create=bool(files)) as entry:
 
             def read() -> Sequence[Recipe]:
@@ -241,6 +299,9 @@ class Repository:
                 recipes = read_recipes(name, entry.paths, config, files)
                 members_first(name, recipes, self._recipes)
                 entry.ensemble = recipes if recipes[0].kind is Kind.ENSEMBLE else ()
+                entry.last_read = Origin(
+                    stamp or secrets.token_hex(8), config, bool(files), None if files else entry.tried
+                )
                 if ignored := recipes[0].ignored:
                     log("configuration fields ignored", logging.WARNING, model=name, fields=" ".join(ignored))
                 return recipes
@@ -259,7 +320,7 @@ class Repository:
             entry.state, entry.reason = "UNAVAILABLE", error.message
             log_failure(error, model=name)
             raise error.within(f"model {name!r}") from None
-        entry.reason, self.unloaded_on_request = "", False
+        entry.origin, entry.reason, self.unloaded_on_request = entry.last_read, "", False
         self._replace(entry, models)
         log("loaded", model=name, versions=" ".join(entry.versions), seconds=round(time.monotonic() - started, 2))
 

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from foxfire.errors import FoxfireError, Status
@@ -11,6 +11,7 @@ from foxfire_server.door.logs import log
 from foxfire_server.repository import hub, layout
 from foxfire_server.repository.manager import Repository, log_failure, matches
 from foxfire_server.repository.recipes import unreadable
+from foxfire_server.repository.snapshot import Mismatches, Snapshot
 from foxfire_server.repository.text import warn_of_unused_options
 from foxfire_server.settings import ServerSettings
 
@@ -50,6 +51,16 @@ class Startup:
         if self._asks_for_models and not repository.serving() and not repository.unloaded_on_request:
             return "it has none of the models that were asked for"
         return None
+
+    def snapshot(self) -> Snapshot:
+        return self._repository.snapshot()._replace(obstacle=self.obstacle(), lacking=tuple(self._lacking))
+
+    def adopt(
+        self, snapshot: Snapshot, upload_of: Callable[[str], Mapping[int, bytes]], stop: threading.Event
+    ) -> Mismatches:
+        """Instead of `load`, in a worker that follows another."""
+        self._lacking, self._loaded = list(snapshot.lacking), True
+        return self._repository.adopt(snapshot, upload_of, stop)
 
     def _add(self, text: str) -> FoxfireError | None:
         """Give the repository one more root, or log and return the reason why it holds nothing."""

@@ -2,9 +2,8 @@
 
 import base64
 import hashlib
-import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 
 from foxfire.host.manager import Network
@@ -15,6 +14,7 @@ from foxfire_server.repository.served import ServedModel
 from foxfire_server.repository.signature import Tensor
 from foxfire_server.status.example import example_request
 from foxfire_server.status.markup import Markup, element, table
+from foxfire_server.status.measures import Figures
 
 _STYLE, _SCRIPT = (Markup((files(__package__) / name).read_text("utf-8")) for name in ("page.css", "page.js"))
 _MAX_ROWS = 32
@@ -36,11 +36,14 @@ _HEAD = Markup(
 )
 
 
-def render(repository: Repository, obstacle: str | None, origin: str) -> str:
+def render(
+    repository: Repository, figures: Mapping[tuple[str, str], Figures], obstacle: str | None, origin: str
+) -> str:
     served = {(model.name, model.version): model for model in repository.serving()}
     # Those that need attention come first.
     entries = sorted(repository.states(), key=lambda entry: entry["state"] == "READY" and not entry["reason"])
-    sections = [_section(entry, served.get((entry["name"], entry["version"])), origin) for entry in entries]
+    by_key = {(entry["name"], entry["version"]): entry for entry in entries}
+    sections = [_section(entry, served.get(key), figures.get(key, Figures()), origin) for key, entry in by_key.items()]
     readiness = _badge("READY") if obstacle is None else _badge("NOT READY")
     links = element("nav", element("a", "Metrics", href="metrics"), element("a", "OpenAPI", href="openapi.json"))
     header = element("header", element("h1", "Foxfire"), readiness, links, element("p", obstacle or ""), id="server")
@@ -55,22 +58,20 @@ def _badge(state: str) -> Markup:
     return element("span", state.capitalize(), class_=f"badge {kind}")
 
 
-def _section(entry: dict[str, str], model: ServedModel | None, origin: str) -> Markup:
+def _section(entry: dict[str, str], model: ServedModel | None, figures: Figures, origin: str) -> Markup:
     """Each child is replaced as a whole when it changes, so what stays the same keeps its selection."""
     version = [element("span", f"version {entry['version']}", class_="quiet")] if entry["version"] else []
     title = element("div", element("h2", entry["name"]), *version, _badge(entry["state"]), class_="title")
     reason = entry["reason"] and (f"The last reload failed: {entry['reason']}" if model else entry["reason"])
     parts = [title, element("p", reason, class_="reason")]
     if model is not None:
-        with model.statistics.lock:
-            figures, slowest = _figures(model), model.statistics.recent.slow(time.monotonic_ns())[:SLOWEST]
         signature = model.signature
         parts += [
-            figures,
+            _figures(figures),
             _part("Inputs", _tensors(signature.inputs.values())),
             _part("Outputs", _tensors(signature.outputs.values())),
             _part("Where its nodes run", _placement(model)),
-            _part(f"Slowest requests of the last {SLOW_MINUTES} minutes", _slow_requests(slowest)),
+            _part(f"Slowest requests of the last {SLOW_MINUTES} minutes", _slow_requests(figures.slow[:SLOWEST])),
             _example(model, origin),
         ]
     return element("section", *parts, id=f"model {entry['name']} {entry['version']}")
@@ -80,18 +81,17 @@ def _part(heading: str, *contents: str) -> Markup:
     return element("div", element("h3", heading), *contents, class_="part")
 
 
-def _figures(model: ServedModel) -> Markup:
-    statistics = model.statistics
-    pace = statistics.recent.pace(time.monotonic_ns())
-    figures = {
+def _figures(figures: Figures) -> Markup:
+    pace = figures.pace
+    texts = {
         f"Requests a second, last {RATE_SECONDS} s": f"{pace.per_second:,.1f}" if pace else "0",
         "Median": _duration(pace.median_ns) if pace else "-",
         "99th percentile": _duration(pace.p99_ns) if pace else "-",
-        "Answered": f"{statistics.success.count:,}",
-        "Failed": f"{statistics.failure.count:,}",
-        "Waiting": f"{model.queue_depth:,}",
+        "Answered": f"{figures.answered:,}",
+        "Failed": f"{figures.failed:,}",
+        "Waiting": f"{figures.waiting:,}",
     }
-    return element("dl", *(element("div", element("dt", name), element("dd", text)) for name, text in figures.items()))
+    return element("dl", *(element("div", element("dt", name), element("dd", text)) for name, text in texts.items()))
 
 
 def _duration(ns: int) -> str:
@@ -125,7 +125,7 @@ def _placement(model: ServedModel) -> Markup:
     return _first_rows(["Device", "Nodes", "How"], rows)
 
 
-def _slow_requests(requests: list[SlowRequest]) -> Markup:
+def _slow_requests(requests: Sequence[SlowRequest]) -> Markup:
     def row(request: SlowRequest) -> list[str]:
         stages = {name: _duration(end - start) for name, start, end in request.stages()}
         trace = element("a", "trace", href=f"status/traces/{request.number}")

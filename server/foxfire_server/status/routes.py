@@ -1,15 +1,14 @@
 """The metrics, the status page with the traces that it links to, and /openapi.json."""
 
-import time
 from collections.abc import Callable, Sequence
 
-from foxfire.errors import FoxfireError, Status
 from foxfire_server.door.access import Right
 from foxfire_server.door.entrance import Door
 from foxfire_server.door.http.routes import JSON_HEADERS, Answer, Ask, Route, RouteSet, json_answer
 from foxfire_server.door.metrics import CONTENT_TYPE
 from foxfire_server.repository.manager import Repository
 from foxfire_server.status import openapi, page
+from foxfire_server.status.measures import Measures
 
 
 def with_description(protocols: Sequence[RouteSet]) -> list[RouteSet]:
@@ -30,27 +29,25 @@ def _reading(path: str, answer: Callable[[Ask], Answer]) -> Route:
 class StatusRoutes:
     """The page is served wherever the metrics are. `obstacle` says why the server is not ready, if it is not."""
 
-    def __init__(self, door: Door, repository: Repository, obstacle: Callable[[], str | None]) -> None:
-        self._door, self._repository, self._obstacle = door, repository, obstacle
+    def __init__(
+        self, door: Door, repository: Repository, measures: Measures, obstacle: Callable[[], str | None]
+    ) -> None:
+        self._door, self._repository, self._measures, self._obstacle = door, repository, measures, obstacle
         answers = {"/metrics": self._scrape, "/": self._page, "/status/traces/{number}": self._trace}
         self.routes = RouteSet("/metrics", [_reading(path, answer) for path, answer in answers.items()])
 
     def _scrape(self, _: Ask) -> Answer:
-        return Answer([self._door.metrics.render()], headers={"Content-Type": CONTENT_TYPE})
+        return Answer([self._measures.metrics()], headers={"Content-Type": CONTENT_TYPE})
 
     def _page(self, ask: Ask) -> Answer:
         scheme = "https" if self._door.settings.tls_cert else "http"
         origin = f"{scheme}://{ask.visit.headers.get('Host', 'localhost')}"
-        text = page.render(self._repository, self._obstacle(), origin)
+        text = page.render(self._repository, self._measures.figures(), self._obstacle(), origin)
         return Answer([text.encode(errors="replace")], headers=page.HEADERS)
 
     def _trace(self, ask: Ask) -> Answer:
-        for model in self._repository.serving():
-            with model.statistics.lock:
-                kept = model.statistics.recent.slow(time.monotonic_ns())
-            for request in kept:
-                if str(request.number) == ask.path["number"]:
-                    answer = json_answer({"traceEvents": request.trace().chrome_events()})
-                    name = f'attachment; filename="trace-{request.number}.json"'
-                    return answer._replace(headers={**JSON_HEADERS, "Content-Disposition": name})
-        raise FoxfireError(Status.INVALID_ID, "that request is no longer among the slowest recent ones")
+        text = ask.path["number"]
+        number = int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else 0  # No request has 0.
+        answer = json_answer({"traceEvents": self._measures.trace(number)})
+        name = f'attachment; filename="trace-{number}.json"'
+        return answer._replace(headers={**JSON_HEADERS, "Content-Disposition": name})
