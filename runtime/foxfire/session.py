@@ -32,7 +32,8 @@ class Session:
     Sessions that name no `devices` share one device for each `backend`, `precision` and number of `threads`. With
     `batching`, calls that are waiting at the same time are computed together, if the model's rows are independent.
     With `carried` pairs the model keeps state from run to run, and is run through `open_sequence`. With
-    `precision="fast"`, `cpu` devices compute products and convolutions in scaled 16-bit integers.
+    `precision="fast"`, `cpu` devices compute products and convolutions in scaled 16-bit integers, and `cuda`
+    devices in tf32.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ class ServerSettings:
     workers: int = option(1, "Processes that answer requests. They divide the threads and the memory.", min=1, max=64)
     threads: int | None = option(None, "Compute threads in all.  [default: the cores available]", min=1)
     device: tuple[str, ...] = option(("cpu",), "BACKEND[:key=value,...], such as cpu:memory=400MiB. Repeatable.")
-    precision: Literal["exact", "fast"] = option("exact", "fast multiplies in scaled 16-bit integers on cpu devices.")
+    precision: Literal["exact", "fast"] = option("exact", "fast multiplies in 16-bit integers on cpu, tf32 on cuda.")
 
     load_model: tuple[str, ...] = option(("*",), "Load at start only the models that match this name or pattern.")
     watch: float = option(0.0, "Look for added, changed and removed models every so many seconds; 0 is off.")

@@ -234,13 +234,6 @@ def test_runs_of_one_plan_at_once_keep_to_their_own_buffers_and_faults(machine, 
         ]
 
 
-def test_a_copy_does_not_wait_for_another_runs_kernels(machine):
-    with machine.memory.lanes.borrow() as computing, machine.memory.lanes.borrow() as copying:
-        assert computing.stream is not copying.stream
-    with machine.memory.lanes.borrow() as again:
-        assert again in (computing, copying)
-
-
 @pytest.mark.parametrize("is_first_run", [True, False])
 def test_a_run_gives_way_and_is_cancelled_between_pieces(machine, monkeypatch, graph_for_each_step, is_first_run):
     monkeypatch.setattr(plans, "_PIECE_STEPS", 1)
@@ -352,6 +345,22 @@ def test_idle_memory_is_bounded():
     for size in range(1 << 16, 4 << 20, 1 << 17):
         machine.allocate(size)
         assert machine.driver.free_bytes() >= 14 << 20
+
+
+@pytest.mark.parametrize("lacking", [{16}, {16, 32, 64}])
+def test_a_tile_that_the_card_cannot_hold_is_left_out(machine, monkeypatch, lacking):
+    load = machine.driver.load
+
+    def load_some(programs, threads):
+        fits = (dict(program.tile.constants)["BLOCK"] not in lacking for program in programs)
+        return [function if next(fits) else None for function in load(programs, threads)]
+
+    monkeypatch.setattr(machine.driver, "load", load_some)
+    if len(lacking) < len(TILES):
+        assert Steps(machine, tell_tile()).run([0]) == [32]
+        return
+    with refused(Status.NO_DEVICE_RESOURCES, "too little shared memory", "tell_tile"):
+        Steps(machine, tell_tile())
 
 
 def test_the_simulation_catches_an_illegal_address():

@@ -10,13 +10,14 @@ from click.testing import CliRunner
 import foxfire
 from foxfire import Status, Support, Trace, TraceLevel
 from foxfire.backends.cuda.machine.lanes import Lane
+from foxfire.backends.cuda.machine.plans import Plan
 from foxfire.graph.loader import load
 from foxfire.host.devices.spec import parse_devices
 from foxfire.host.manager import Batching, HostManager
 from foxfire_server.cli import main
 from tests.cuda.support import DEVICE, assert_close, device_with
 from tests.support.graphs import refused, run_model
-from tests.support.host import layers, model_of, rows
+from tests.support.host import layers, model_of, rows, wait_for
 
 TWO_CARDS = [device_with("name=a,threads=2"), device_with("name=b,threads=2")]
 LOOKUP = model_of(
@@ -108,6 +109,22 @@ def test_two_cards_share_a_model(plan, placed):
         assert [partition.devices for partition in network.report.partitions] == placed
         for feed, run in [(feed, network.submit(feed)) for feed in feeds]:
             assert_close(run.result()["y"], run_model(model, feed)[0])
+
+
+def test_the_next_runs_inputs_are_copied_while_one_computes(crossings, monkeypatch):
+    uploads, _ = crossings
+    launch_piece, streams = Plan._launch_piece, set()
+
+    def launch_late(plan, piece, addresses, lane, timed):
+        streams.add(id(lane.stream))
+        wait_for(lambda: len(uploads) == len(streams) == 2)
+        return launch_piece(plan, piece, addresses, lane, timed)
+
+    monkeypatch.setattr(Plan, "_launch_piece", launch_late)
+    with HostManager([DEVICE]) as host:
+        network = host.add(load(WIDEN), name="m")
+        runs = [network.submit({"x": np.float32([[value]])}) for value in (1, 2)]
+        assert [run.result()["y"].tolist() for run in runs] == [[[1] * 8], [[2] * 8]]
 
 
 def test_a_model_goes_to_the_card_that_has_fewest():

@@ -5,14 +5,18 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import triton
 
+from foxfire import Status
 from foxfire.backends.cuda.machine import binaries, moving
 from foxfire.backends.cuda.machine.binaries import binaries_of
+from foxfire.backends.cuda.machine.calls import Tile
 from tests.cuda.support import SHARED_BYTES
+from tests.support.graphs import refused
 
 pytestmark = pytest.mark.slow
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in for the driver needs a C compiler")
@@ -67,6 +71,15 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(monkeypatch, tmp_path):
     assert os.environ["TRITON_CACHE_DIR"] == str(unwritable)
 
 
+def test_a_failure_to_compile_is_one_line(monkeypatch, tmp_path):
+    clear = moving.PROGRAMS[0]
+    with refused(Status.INTERNAL_ERROR, "cannot compile the kernel clear for sm_80", "power of 2"):
+        binaries_of([clear._replace(tile=Tile.of(BLOCK=3))], 80)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with refused(Status.NO_SYSTEM_RESOURCES, "needs a temporary folder"):
+        binaries_of([clear._replace(tile=Tile.of(BLOCK=4))], 80)
+
+
 def test_a_missing_driver_or_card_is_one_line():
     script = """
 try:
@@ -84,6 +97,7 @@ def test_what_the_driver_reports():
     script = """
 from foxfire.backends.cuda.machine.simulation import SimulatedDriver
 from tests.cuda.stand_in import StandIn
+from tests.cuda.support import assert_close
 
 driver = StandIn().install()
 for fact, value, words in [
@@ -119,6 +133,13 @@ with foxfire.Session(model, devices=["cuda:gpu=1"]) as session:
             session.run(None, feed)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+# Products ask for more shared memory than a kernel has by default, and have tiles to time.
+wide, batch = layers(1, 256), {"x": rows(64, 256)}
+with foxfire.Session(wide, devices=["cuda"]) as session:
+    for _ in range(2):
+        assert_close(session.run(None, batch)[0], run_model(wide, batch)[0])
+    assert any(kind == "module" and each.allowed_shared > 48 << 10 for _, kind, each in driver.objects.values())
 
 with foxfire.Session(model, devices=["cuda:gpu=0", "cuda:gpu=1"], plan="replicated") as session:
     assert session.report.partitions[0].devices == ("cuda0", "cuda1")

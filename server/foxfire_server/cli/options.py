@@ -41,7 +41,7 @@ _precision_option = click.option(
     "--precision",
     type=click.Choice(["exact", "fast"], case_sensitive=False),
     default="exact",
-    help="fast multiplies in scaled 16-bit integers on cpu devices.",
+    help="fast multiplies in 16-bit integers on cpu, tf32 on cuda.",
 )
 
 

@@ -1,12 +1,13 @@
 """Compiles programs to cubins ahead of time, and keeps them in the cache. It needs neither a card nor a driver."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import re
 import struct
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from foxfire.forking import import_module
 _WARP_THREADS = 32
 # A formula rounds after each operation and keeps subnormal numbers, as it does in simulation.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_MAX_CAUSE_CHARACTERS = 300
 _HEADER = struct.Struct("<3q")
 
 
@@ -36,10 +38,7 @@ def binaries_of(programs: Sequence[Program], capability: int, threads: int = 1) 
     keys = {program: _key(program, capability) for program in programs}
     entries = {program: entry for program, key in keys.items() if (entry := cache.read(key))}
     if missing := [program for program in keys if program not in entries]:
-        knobs = import_module("triton").knobs
-        # Triton fails if its own cache is damaged or unwritable, so it gets a new one.
-        with TRITON_LOCK, tempfile.TemporaryDirectory(prefix="foxfire-") as folder, knobs.cache.scope():
-            knobs.cache.dir = folder
+        with TRITON_LOCK, _own_triton_cache():
             functions = [define(program.name, program.source) for program in missing]
 
             def make(program: Program, function: Any) -> None:
@@ -50,6 +49,19 @@ def binaries_of(programs: Sequence[Program], capability: int, threads: int = 1) 
                 list(pool.map(make, missing, functions))
         cache.trim()
     return [_unpacked(entries[program]) for program in programs]
+
+
+@contextlib.contextmanager
+def _own_triton_cache() -> Iterator[None]:
+    """Triton fails if its cache is damaged or unwritable, so it gets a new one."""
+    knobs = import_module("triton").knobs
+    try:
+        with tempfile.TemporaryDirectory(prefix="foxfire-") as folder, knobs.cache.scope():
+            knobs.cache.dir = folder
+            yield
+    except OSError as error:
+        message = f"compiling for the GPU needs a temporary folder and a subprocess: {error}"
+        raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message) from None
 
 
 def _unpacked(entry: bytes) -> Binary:
@@ -73,11 +85,16 @@ def _compile(program: Program, function: Any, capability: int) -> bytes:
     signature = {name: types.get(name, "constexpr") for name in function.arg_names}
     hinted = (function.arg_names.index(each.name) for each in program.parameters if each.is_hinted)
     hints = {(index,): [["tt.divisibility", HINTED_MULTIPLE]] for index in hinted}
-    compiled = triton.compile(
-        triton.compiler.ASTSource(function, signature, dict(tile.constants), hints),
-        triton.backends.compiler.GPUTarget("cuda", capability, _WARP_THREADS),
-        {"num_warps": tile.warps, "num_stages": tile.stages, **_OPTIONS},
-    )
+    try:
+        compiled = triton.compile(
+            triton.compiler.ASTSource(function, signature, dict(tile.constants), hints),
+            triton.backends.compiler.GPUTarget("cuda", capability, _WARP_THREADS),
+            {"num_warps": tile.warps, "num_stages": tile.stages, **_OPTIONS},
+        )
+    except (triton.TritonError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[-_MAX_CAUSE_CHARACTERS:]
+        message = f"triton {_triton_version()} cannot compile the kernel {program.name} for sm_{capability}: {cause}"
+        raise FoxfireError(Status.INTERNAL_ERROR, message) from error
     facts, widths = compiled.metadata, _parameter_widths(compiled.asm["ptx"], program.name)
     expected = [32 if each.type == "i32" else 64 for each in program.parameters]
     expected += [64] * (len(widths) - len(expected))

@@ -87,8 +87,9 @@ class Plan(Prepared):
 
     def _replay_for(self, addresses: Array, duration_ns: int) -> tuple[Graphs, _Flags]:
         """Graphs that are this run's alone, with its addresses."""
+        nearest = self._idle_replays.pop(int(addresses[SCRATCH]), None)
         try:
-            graphs, flags = self._idle_replays.pop(int(addresses[SCRATCH]), None) or self._idle_replays.popitem()[1]
+            graphs, flags = nearest or self._idle_replays.popitem()[1]
         except KeyError:
             flags = _Flags(self._memory.pinned, self._faults)
             addresses[FLAGS] = flags.address

@@ -34,7 +34,7 @@ class Allocation:
 
     def on_host(self) -> Array:
         """The bytes of pinned memory. They do not keep it alive."""
-        return np.frombuffer((ctypes.c_uint8 * self.size).from_address(self.address), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_uint8 * self.size).from_address(self.address)), np.uint8)
 
 
 class Pool:
