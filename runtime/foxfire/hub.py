@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from foxfire.errors import FoxfireError, Status
-from foxfire.forking import import_module
-from foxfire.graph.files import data_locations
+from foxfire.forking import import_module, importing
 
 # The Hub's own grammar: only two kinds of revision hold a slash, and any other spells it %2F.
 _ADDRESS = re.compile(
@@ -69,6 +68,8 @@ def download(address: str) -> Download:
         snapshot = Snapshot(match["repo"], match["revision"] and unquote(match["revision"]))
         model = PurePosixPath(_choose(snapshot.files, (match["file"] or "").strip("/")))
         path = snapshot.fetch(str(model))
+        with importing():
+            from foxfire.graph.files import data_locations
         for location in data_locations(path):
             snapshot.fetch(str(model.parent / location))
     except FoxfireError as error:

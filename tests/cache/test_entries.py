@@ -13,6 +13,7 @@ import pytest
 import foxfire
 from foxfire import Session, Status
 from foxfire.cache import folder, keys
+from foxfire.cache.entries import FOLDER
 from foxfire.cache.sources import model_source
 from foxfire.host import building
 from foxfire.host.manager import HostManager
@@ -113,8 +114,7 @@ def test_a_custom_operator_is_not_stored_and_hides_entries_that_lack_it(save):
     assert Session(path).run(None, feed)[0] == -2
     for factor in (3, 4):
         foxfire.register_operator("Cached", domain="test")(lambda x, factor=factor: x * factor)
-        session = Session(path)
-        assert session.run(None, feed)[0] == Session(model).run(None, feed)[0]
+        assert Session(path).run(None, feed)[0] == Session(model).run(None, feed)[0]
     lone = Session(save(parse_model("g (float[1] x) => (y) { y = test.Cached(x) }")))
     assert lone.run(None, feed)[0] == 8
     assert "custom operator" in lone._network.cache_use.reason
@@ -179,17 +179,20 @@ def test_what_others_can_write_is_not_used(save, entries):
     assert load(path) == "skipped"
 
 
-def test_another_user_reads_what_root_has_stored(save, entries, monkeypatch):
-    if os.geteuid():
-        entries.mkdir()
-        os.rename(entries, folder_of_root := entries.with_name(entries.name.rpartition("-")[0] + "-0"))
-        with pytest.raises(PermissionError):  # Its name alone does not make it root's.
-            folder.Folder(folder_of_root.name[:-2]).open("key")
-        return
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make root's folder")
+def test_another_user_reads_what_root_has_stored(save, monkeypatch):
     path = save(product())
     load(path)
     monkeypatch.setattr(os, "geteuid", lambda: 12345)
     assert load(path) == "found"
+
+
+def test_a_folder_of_another_user_is_not_used_whatever_its_name(save, entries, monkeypatch):
+    path = save(product())
+    load(path)
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    entries.rename(FOLDER.path())
+    assert load(path) == "skipped"
 
 
 def test_a_full_or_unwritable_cache_only_costs_time(save, entries, monkeypatch):
@@ -213,6 +216,15 @@ def test_the_entry_that_was_used_longest_ago_goes_and_its_model_runs_on(save, en
     assert sum(entry.stat().st_size for entry in entries.iterdir()) <= LIMITS.max_cache_bytes
     assert evicted.run(None, FEED)[0][0, 0] == 2 * WIDTH
     assert load(paths[2], 2) == "stored"
+
+
+def test_the_number_of_entries_is_bounded_and_what_a_killed_process_left_goes(entries):
+    entries.mkdir(0o700)
+    for age, name in enumerate(["left.draft", "left.lock", "new", "older", "oldest"]):
+        (entries / name).touch()
+        os.utime(entries / name, (100 - age, 100 - age))
+    FOLDER.trim(1000, 2)
+    assert sorted(os.listdir(entries)) == ["new", "older"]
 
 
 def test_two_loads_at_once_compile_once(save, monkeypatch):

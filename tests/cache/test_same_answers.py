@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from foxfire import Carried, FoxfireError, Session, Trace
+from foxfire import Carried, FoxfireError, Session, Trace, ort
 from foxfire.cache.sources import model_source
 from foxfire.graph import loader
 from foxfire.host import building
@@ -12,6 +12,7 @@ from foxfire.text import TextModel
 from foxfire.text.decoding import Decoder
 from tests.cpu import test_unplanned as unplanned
 from tests.cpu.test_random_graphs import random_model
+from tests.serving.models import affine
 from tests.support import texts
 from tests.support.decoders import prompt_of, tiny_decoder
 from tests.support.encoders import encoder, right_padded
@@ -149,6 +150,20 @@ def test_decoders(save, monkeypatch, options, is_packed):
     assert tokens(model_source(path)) == expected
     forbid_graph_work(monkeypatch)
     assert tokens(model_source(path)) == expected
+
+
+def test_an_inference_session(save, monkeypatch):
+    def seen(rows):
+        options = ort.SessionOptions()
+        options.add_free_dimension_override_by_name("N", rows)
+        session = ort.InferenceSession(path, options)
+        return session.get_inputs(), session.get_modelmeta(), exactly(session.run(None, {"x": normal(rows, 4)}))
+
+    path = save(affine())
+    expected = seen(2), seen(3)
+    assert [inputs[0].shape for inputs, _, _ in expected] == [[2, 4], [3, 4]]
+    forbid_graph_work(monkeypatch)
+    assert (seen(2), seen(3)) == expected
 
 
 def test_an_embedder_with_each_pooling(tmp_path, entries, monkeypatch):

@@ -1,6 +1,7 @@
 """An entry is one file: arrays, a pickle, where that starts, and a checksum of all these and of its key."""
 
 import contextlib
+import itertools
 import logging
 import mmap
 import os
@@ -18,9 +19,13 @@ from foxfire.forking import importing
 from foxfire.limits import LIMITS
 
 FOLDER = Folder("models")
+MAX_ENTRIES = 20_000
 _CHECKSUM_BYTES, _OFFSET_BYTES, _ALIGNMENT = 32, 8, 64
 # A smaller entry is read, since a mapping keeps a file descriptor.
 _LEAST_MAPPED_BYTES = 1 << 20
+# A trim looks at every entry, which a repository of many small models would feel.
+_SMALL_WRITES_PER_TRIM = 16
+_small_writes = itertools.count()
 
 _log = logging.getLogger("foxfire.cache")
 
@@ -66,7 +71,9 @@ def write(key: str, value: object, shared: Shared, is_still_true: Callable[[], b
                 raise NotStoredError("its files changed while it was loaded")
             if not is_installation_unchanged():
                 raise NotStoredError("Foxfire or one of its libraries has changed since this process started")
-        FOLDER.trim(LIMITS.max_cache_bytes)
+            size = file.tell()
+        if size >= _LEAST_MAPPED_BYTES or not next(_small_writes) % _SMALL_WRITES_PER_TRIM:
+            FOLDER.trim(LIMITS.max_cache_bytes, MAX_ENTRIES)
     except Exception as error:
         _log.debug("an entry cannot be written: %r", error)
         raise NotStoredError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import stat
 import time
@@ -77,21 +78,21 @@ class Folder:
                 _lock(lock)
             yield
 
-    def trim(self, max_bytes: int) -> None:
+    def trim(self, max_bytes: int, max_count: float = math.inf) -> None:
         """Remove what was used longest ago until the rest fits, and what a killed process has left."""
         with self._own() as folder:
             entries = []
             for name in os.listdir(folder):
                 with contextlib.suppress(FileNotFoundError):  # Others trim too.
                     entries.append((os.stat(name, dir_fd=folder), name))
-            total = 0
+            total = count = 0
             for status, name in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
                 is_left = name.endswith((_DRAFT, _LOCK)) and time.time() - status.st_mtime > _ABANDONED_SECONDS
-                if is_left or total + status.st_size > max_bytes:
+                if is_left or total + status.st_size > max_bytes or count >= max_count:
                     with contextlib.suppress(OSError):
                         os.unlink(name, dir_fd=folder)
                 else:
-                    total += status.st_size
+                    total, count = total + status.st_size, count + 1
 
     def _own(self) -> contextlib.AbstractContextManager[int]:
         self.path().mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -44,12 +44,15 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, name: Hashable) -> Any:
         return self.shared[name]
 
+    def find_class(self, module: str, name: str) -> Any:
+        with importing():  # Not around all of the load, which takes LLVM's lock, as a fork does before it waits.
+            return super().find_class(module, name)
+
 
 def restore(pickled: Array, shared: Shared) -> Any:
     unpickler = _Unpickler(io.BytesIO(pickled.tobytes()))
     unpickler.shared = shared
-    with importing():
-        return unpickler.load()
+    return unpickler.load()
 
 
 def later(pickled: Array, shared: Shared) -> Later[Any]:

@@ -34,17 +34,21 @@ class _Contents:
 
     def key(self, load: Callable[[], object]) -> str | None:
         """Which data files a model names is an entry too. Without it, the model is loaded to find out."""
-        if (listing := self._with([""])) is None:
+        if (listing := self.own_key()) is None:
             return None
         if (entry := entries.read(listing, {})) is not None:
-            return self._with(entry.value)
+            return self._key_with(entry.value, "model")
         load()
         locations = self._files.folder.opened()
         with contextlib.suppress(NotStoredError):
             entries.write(listing, locations, {}, self.is_unchanged)
-        return self._with(locations)
+        return self._key_with(locations, "model")
 
-    def _with(self, locations: list[str]) -> str | None:
+    def own_key(self) -> str | None:
+        """Of the model's own file alone."""
+        return self._key_with([""], "own file")
+
+    def _key_with(self, locations: list[str], kind: str) -> str | None:
         try:
             self.files |= {name: self._files.folder.open(name) if name else self._files.own for name in locations}
             if sum(file.size for file in self.files.values()) > min(LIMITS.max_cache_bytes, LIMITS.max_model_bytes):
@@ -52,7 +56,7 @@ class _Contents:
             self._digests |= {name: _digest(self.files[name]) for name in locations}
         except (FoxfireError, OSError):  # The loader will say what is wrong.
             return None
-        return key_of("model" if locations != [""] else "data files", self._digests)
+        return key_of(kind, self._digests)
 
     def is_unchanged(self) -> bool:
         """The times catch a change that was undone, and the digests one that was too quick for the times."""
@@ -122,11 +126,22 @@ ModelSource: TypeAlias = "Derivation[Function]"
 
 def model_source(source: "Source") -> ModelSource:
     """Only a model that is given as a path has a key. What clients send is never a path."""
-    if not isinstance(source, str | os.PathLike) or not LIMITS.max_cache_bytes:
+    if (files := _files_of(source)) is None:
         return Derivation(lambda: _load(source))
-    files = ModelFiles.open(Path(source))
     contents, loaded = _Contents(files), Derivation(lambda: _load(files))
     return Derivation(lambda: loaded.value, lambda: contents.key(lambda: loaded.value), contents)
+
+
+def unread_source(source: "Source") -> "Derivation[Source]":
+    """For facts of a model's own file that its Function does not keep. They must not depend on its data files."""
+    if (files := _files_of(source)) is None:
+        return Derivation(lambda: source)
+    contents = _Contents(files)
+    return Derivation(lambda: files, contents.own_key, contents)
+
+
+def _files_of(source: "Source") -> ModelFiles | None:
+    return ModelFiles.open(Path(source)) if isinstance(source, str | os.PathLike) and LIMITS.max_cache_bytes else None
 
 
 def as_source(model: "Function | ModelSource") -> ModelSource:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from foxfire.cache.sources import unread_source
 from foxfire.errors import FoxfireError, Status
-from foxfire.graph.loader import open_model
 from foxfire.ort import errors
 from foxfire.ort.binding import IOBinding, OrtValue
-from foxfire.ort.metadata import ModelMetadata, NodeArg, node_arg, overridden_sizes, read_metadata
+from foxfire.ort.metadata import ModelMetadata, NodeArg, describe_model, node_arg
 from foxfire.ort.options import RunOptions, SessionOptions
 from foxfire.ort.providers import CPU, ProviderOptions, Providers, check_providers
 from foxfire.session import Session
@@ -73,8 +73,8 @@ class InferenceSession:
         if self._model_path is not None and not os.path.exists(self._model_path):
             raise errors.worded(errors.NoSuchFile, f"there is no file {self._model_path!r}")
         try:
-            model, _ = open_model(path_or_bytes, weights=False)
-            self._metadata, self._sizes = read_metadata(model), overridden_sizes(model, options)
+            overrides = options.sizes_by_name, options.sizes_by_denotation
+            self._metadata, self._sizes = unread_source(path_or_bytes).fact(describe_model, *overrides)
             self._session = _StoppableSession(path_or_bytes, threads=max(options.intra_op_num_threads, 0) or None)
         except FoxfireError as error:
             raise errors.of_load(error) from error

@@ -1,13 +1,18 @@
 """What a session tells of its model."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-import onnx
+from typing import TYPE_CHECKING
 
 from foxfire.dtypes import ValueSpec
-from foxfire.graph.tensors import text
-from foxfire.ort.options import SessionOptions
+from foxfire.forking import importing
+
+if TYPE_CHECKING:
+    import onnx
+
+    from foxfire.graph.loader import Source
 
 _NO_VERSION = 2**63 - 1
 
@@ -30,8 +35,15 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def read_metadata(model: onnx.ModelProto) -> ModelMetadata:
-    return ModelMetadata(
+def describe_model(
+    source: Source, sizes_by_name: Mapping[str, int], sizes_by_denotation: Mapping[str, int]
+) -> tuple[ModelMetadata, dict[str, dict[int, int]]]:
+    """With the sizes that the options give to free dimensions, by value and axis."""
+    with importing():
+        from foxfire.graph.loader import open_model
+        from foxfire.graph.tensors import text
+    model, _ = open_model(source, weights=False)
+    metadata = ModelMetadata(
         producer_name=text(model.producer_name),
         graph_name=text(model.graph.name),
         graph_description=text(model.graph.doc_string),
@@ -40,14 +52,16 @@ def read_metadata(model: onnx.ModelProto) -> ModelMetadata:
         version=model.model_version if model.HasField("model_version") else _NO_VERSION,
         custom_metadata_map={text(each.key): text(each.value) for each in model.metadata_props},
     )
+    return metadata, _overridden_sizes(model, sizes_by_name, sizes_by_denotation)
 
 
-def overridden_sizes(model: onnx.ModelProto, options: SessionOptions) -> dict[str, dict[int, int]]:
-    """The sizes that the options give to free dimensions, by value and axis."""
+def _overridden_sizes(
+    model: onnx.ModelProto, by_name: Mapping[str, int], by_denotation: Mapping[str, int]
+) -> dict[str, dict[int, int]]:
     sizes: dict[str, dict[int, int]] = {}
     for value in (*model.graph.input, *model.graph.output):
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            size = options.sizes_by_name.get(dim.dim_param, options.sizes_by_denotation.get(dim.denotation.lower()))
+            size = by_name.get(dim.dim_param, by_denotation.get(dim.denotation.lower()))
             if size is not None and dim.dim_value <= 0:
                 sizes.setdefault(value.name, {})[axis] = size
     return sizes
