@@ -4,6 +4,8 @@ BIN := .venv/bin
 FULL := .venv-full/bin
 CLIENTS := .venv-clients/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+# With GPU_PYTHON, test-gpu and bench-gpu install nothing and use that Python, for a machine without a network.
+FROM_CHECKOUT := PYTHONPATH=runtime:server:proto:client:$$PYTHONPATH
 
 # ONNX Runtime, the oracle of the tests, would otherwise report its use to Microsoft.
 export ORT_DISABLE_TELEMETRY := 1
@@ -11,7 +13,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-models test-partitions test-clients soak bench-serving lint format docs models bench bench-wide bench-fast bench-costs bench-text image clean
+.PHONY: help demo test test-slow test-models test-partitions test-clients test-cuda test-gpu bench-gpu soak bench-serving lint format docs models bench bench-wide bench-fast bench-costs bench-text image clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -23,10 +25,17 @@ test: .venv/installed-test ## The tests that need no model download
 	$(BIN)/python $(PYTEST)
 
 test-slow: .venv-full/installed ## Conformance, fuzzing, faults and installation
-	$(FULL)/python $(PYTEST) -m 'slow and not models'
+	$(FULL)/python $(PYTEST) -m 'slow and not models' --ignore tests/cuda
 
 test-models: models ## The tests on large models
-	$(FULL)/python $(PYTEST) -m models
+	$(FULL)/python $(PYTEST) -m models --ignore tests/cuda
+
+test-cuda: .venv/installed-test models ## The longer tests of the cuda backend, without a GPU
+	$(BIN)/python $(PYTEST) -m 'slow or models' tests/cuda
+	$(BIN)/python -m benchmarks.gpu --rehearse --peer-python $(FULL)/python
+
+test-gpu: $(if $(GPU_PYTHON),,.venv/installed-test) ## The tests of the cuda backend, on a GPU
+	$(FROM_CHECKOUT) FOXFIRE_TEST_CUDA=cuda $(or $(GPU_PYTHON),$(BIN)/python) $(PYTEST) -m 'not models' tests/cuda
 
 test-clients: .venv-clients/installed ## tritonclient, KServe's client, grpcurl, perf_analyzer and Chromium against the server
 	$(CLIENTS)/python -m pytest -q $(PYTEST_FLAGS) tests/serving/clients
@@ -84,6 +93,9 @@ bench-text: models ## Reranking, embeddings and generation beside ONNX Runtime
 	$(FULL)/python -m benchmarks.text
 	$(FULL)/python -m benchmarks.generation
 
+bench-gpu: $(if $(GPU_PYTHON),,.venv/installed-test .venv-full/installed) ## Speed on a GPU beside PyTorch
+	$(FROM_CHECKOUT) $(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu --peer-python $(or $(GPU_PYTHON),$(FULL)/python)
+
 image: .venv/installed ## Build the Dockerfile with buildah, and get an inference from it (as root)
 	$(BIN)/python deploy/check_image.py
 
@@ -101,13 +113,14 @@ clean: ## Remove the environments and what was built
 	@touch $@
 
 .venv/installed-test: .venv/installed
-	$(BIN)/pip install -q -e . --group test
+	$(BIN)/pip install -q -e '.[cuda]' --group test
 	@touch $@
 
 .venv/installed-lint: .venv/installed-test
 	$(BIN)/pip install -q --group lint
 	@touch $@
 
+# It lacks the extra cuda, because PyTorch pins another release of Triton.
 .venv-full/installed: pyproject.toml | $(FULL)/pip
 	$(FULL)/pip install -q -e . --group test --group cluster --group models
 	@touch $@

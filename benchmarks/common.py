@@ -48,12 +48,12 @@ def interleave(
             break
         for name in order:
             wait_until_idle()
-            times[name].append(_turn(turns[name]))
+            times[name].append(time_turn(turns[name]))
         order.append(order.pop(0))
     return Timings(times)
 
 
-def _turn(run: Callable[[], object]) -> float:
+def time_turn(run: Callable[[], object]) -> float:
     """The median of a short burst. The first call wakes threads and fills caches, and counts only if it is alone."""
     times: list[float] = []
     end = time.perf_counter() + _TURN_SECONDS

@@ -27,7 +27,7 @@ class _Logits(torch.nn.Module):
         return self.model(*inputs).logits
 
 
-def _seeded(make: Callable[[], torch.nn.Module], sample: Feed) -> torch.nn.Module:
+def with_seeded_weights(make: Callable[[], torch.nn.Module], sample: Feed) -> torch.nn.Module:
     """With what training would leave: biases and gains that all differ, and true statistics."""
     torch.manual_seed(0)
     model = make()
@@ -46,7 +46,7 @@ def _seeded(make: Callable[[], torch.nn.Module], sample: Feed) -> torch.nn.Modul
 
 def export(path: Path, make: Callable[[], torch.nn.Module], feed: Feed, free: str = "b", dynamo: bool = False) -> Cases:
     """`free` has a letter for each axis of the inputs: its name, or "." if it is fixed."""
-    model = _seeded(make, feed)
+    model = with_seeded_weights(make, feed)
     arguments = tuple(map(torch.from_numpy, feed.values()))
     with torch.no_grad():
         results = model(*arguments)
