@@ -21,6 +21,7 @@ NETWORKS = ("resnet50", "bert-base")
 _TARGETS = {1: 1.0, 32: 0.8}
 _TOLERANCES = {"exact": 1e-4, "fast": 1e-2}
 _ROUNDS = 15
+_WARM_UP_RUNS = 3  # The first times the tiles, and the second makes the graph.
 
 _Ask = Callable[..., Any]
 
@@ -44,6 +45,8 @@ def _peer(python: str, *settings: object) -> Iterator[_Ask]:
 def _time(ours: Callable[[], object], ask: _Ask, rounds: int) -> Timings:
     turns = {"foxfire": partial(time_turn, ours), "pytorch": partial(ask, "turn"), "control": partial(ask, "turn")}
     times: dict[str, list[float]] = {name: [] for name in turns}
+    for _ in range(_WARM_UP_RUNS):
+        ours()
     for _ in range(rounds):
         for name, turn in turns.items():
             times[name].append(turn())
