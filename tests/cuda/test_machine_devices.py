@@ -189,7 +189,7 @@ def test_its_options():
 def test_without_the_extra_it_says_what_to_install(monkeypatch, package, device):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, "foxfire.backends.cuda.machine.nvidia", raising=False)
-    with refused(Status.BACKEND_UNAVAILABLE, "foxfire[cuda]"):
+    with refused(Status.BACKEND_UNAVAILABLE, "extra 'cuda'"):
         foxfire.Session(WIDEN, devices=[device])
 
 

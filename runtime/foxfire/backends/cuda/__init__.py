@@ -34,7 +34,7 @@ class CudaBackend(CompiledBackend):
 
 def open_driver(options: Mapping[str, str]) -> Driver:
     """That of the card numbered `gpu`, or with `simulate` that of a new simulated one."""
-    missing = "the cuda backend needs Linux and the extra cuda: pip install 'foxfire[cuda]'"
+    missing = "the cuda backend needs Linux, and Foxfire installed with its extra 'cuda'"
     if importlib.util.find_spec("triton") is None:  # It is slow to import, and cached kernels do without it.
         raise FoxfireError(Status.BACKEND_UNAVAILABLE, missing)
     try:

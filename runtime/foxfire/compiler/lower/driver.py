@@ -15,22 +15,12 @@ from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.steps import Check, Emulation, Label, LoweredGraph, Reading, needed_items
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
+from foxfire.compiler.lower import rules  # noqa: F401
 from foxfire.compiler.lower.destinations import Destinations
 from foxfire.compiler.lower.emitter import Emitter, main_order, with_innermost
 from foxfire.compiler.lower.emulation import label_of, refusal
 from foxfire.compiler.lower.fusion import Group, Reader, fuse
 from foxfire.compiler.lower.ordering import with_text_apart
-from foxfire.compiler.lower.rules import (  # noqa: F401
-    block_lookups,
-    elementwise,
-    features,
-    lookups,
-    movement,
-    quantization,
-    reductions,
-    resize,
-    sampling,
-)
 from foxfire.compiler.lower.site import (
     Anchor,
     Counted,
