@@ -1,5 +1,6 @@
 """Takes a built model from the cache, or builds it and leaves it there."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -20,6 +21,13 @@ class CacheUse(NamedTuple):
     state: Literal["found", "stored", "skipped"]
     file_bytes: int = 0
     reason: str = ""
+    key: str = ""
+
+    def is_kept(self) -> bool:
+        """Whether the entry is there now."""
+        with contextlib.suppress(OSError), FOLDER.open(self.key):
+            return True
+        return False
 
 
 def find_or_build(
@@ -48,7 +56,7 @@ def find_or_build(
             reserve(entry.value.footprints)
         except FoxfireError:  # Placing it anew finds room, or says why there is none.
             return build(), _skipped("its entry does not fit in the free memory")
-        return entry.value, CacheUse("found", entry.file_bytes)
+        return entry.value, CacheUse("found", entry.file_bytes, key=key)
 
     if (entry := model.read(key, shared)) is not None:
         return with_its_memory(entry)
@@ -65,7 +73,7 @@ def find_or_build(
     # From its entry, the weights are the same pages as in every other process.
     if (entry := model.read(key, shared)) is None:
         return built, _skipped("its entry cannot be read back")
-    return entry.value, CacheUse("stored", entry.file_bytes)
+    return entry.value, CacheUse("stored", entry.file_bytes, key=key)
 
 
 def _skipped(reason: str) -> CacheUse:

@@ -16,7 +16,7 @@ from foxfire_server.cli.progress import showing_progress
 
 __all__ = ["main"]
 
-_COMMANDS = ("demo", "serve", "check", "run", "bench", "compare", "quantize", "embed", "rerank", "chat")
+_COMMANDS = ("demo", "serve", "compile", "check", "run", "bench", "compare", "quantize", "embed", "rerank", "chat")
 
 
 class _Commands(click.Group):

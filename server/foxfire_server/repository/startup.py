@@ -69,7 +69,7 @@ class Startup:
             path = layout.split_name(text)[1]
             root = hub.root_of(text)
             self._repository.add_root(root)
-            _check_readable(root)
+            check_readable(root)
         except FoxfireError as error:
             log_failure(error, path=path)
             # Under a watch, a path that has yet to come is no worse than one that has gone.
@@ -93,7 +93,7 @@ class Startup:
                 log("--load-model matches no model", logging.WARNING, pattern=pattern, models=" ".join(names[:20]))
 
 
-def _check_readable(root: layout.Root) -> None:
+def check_readable(root: layout.Root) -> None:
     try:
         if not root.path.exists():
             raise FoxfireError(Status.INVALID_MODEL, f"there is no file or folder {str(root.path)!r}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from foxfire import progress
 from foxfire.compiler.ir.buffers import Constant
 from foxfire.compiler.ir.steps import LoweredGraph, Step
 from foxfire.compiler.run.arena import Arenas
@@ -48,7 +49,7 @@ class Resources:
         self.code = machine.load(_steps(lowered))
         constants = constants_of(lowered)
         self._weights = dict(zip(constants, place_constants(constants, machine), strict=True))
-        for constant, (block, offset) in self._weights.items():
+        for constant, (block, offset) in progress.counted("packing weights", self._weights.items()):
             machine.upload(constant.make(), block, offset)
             del constant.make  # It may hold the unpacked weights, and so do the origins.
             constant.origins = ()

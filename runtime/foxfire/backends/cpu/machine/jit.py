@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from foxfire import compiler
+from foxfire import compiler, progress
 from foxfire.backends.cpu.machine.calls import KernelCall, Routine
 from foxfire.backends.cpu.machine.target import LLVM_LOCK, Target
 from foxfire.compiler.run import cache
@@ -77,11 +77,12 @@ class MachineCode:
 
     def __init__(self, functions: Iterable[KernelCall | Routine], target: Target) -> None:
         prefix = f"{_generator_digest()} {llvm.llvm_version_info} {target} "
-        names, objects = {}, {}
-        for function in functions:
-            name = names[function] = "f" + hashlib.sha256((prefix + function.identity()).encode()).hexdigest()[:40]
-            if name not in objects:
-                objects[name] = cache.read(name) or self._compile(function, name, target)
+        names = {each: "f" + hashlib.sha256((prefix + each.identity()).encode()).hexdigest()[:40] for each in functions}
+        distinct = {name: function for function, name in names.items()}
+        objects = {
+            name: cache.read(name) or self._compile(function, name, target)
+            for name, function in progress.counted("generating kernels", distinct.items())
+        }
         self.__setstate__((names, objects, target))
 
     def __getstate__(self) -> _Objects:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from foxfire import progress
 from foxfire.backends.cuda.machine.calls import HINTED_MULTIPLE
 from foxfire.backends.cuda.machine.programs import TRITON_LOCK, Program, define
 from foxfire.compiler.run import cache
@@ -46,7 +47,8 @@ def binaries_of(programs: Sequence[Program], capability: int, threads: int = 1) 
                 cache.write(keys[program], entries[program])
 
             with ThreadPoolExecutor(threads, "foxfire-compile") as pool:
-                list(pool.map(make, missing, functions))
+                for done, _ in enumerate(pool.map(make, missing, functions), 1):
+                    progress.reach("generating kernels", done, len(missing))
         cache.trim()
     return [_unpacked(entries[program]) for program in programs]
 

@@ -1,0 +1,40 @@
+"""A process that finds its model in the cache imports nothing that reads, rewrites or compiles a graph."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+
+import foxfire
+from foxfire_server import demo
+
+HEAVY = (
+    *("google.protobuf", "ml_dtypes", "onnx", "onnx_ir", "scipy", "sympy", "threadpoolctl"),
+    *("foxfire.analysis.shapes", "foxfire.graph.function", "foxfire.operators.record", "foxfire.passes"),
+    *("foxfire.compiler.lower", "foxfire.backends.cpu.codegen", "foxfire.backends.cpu.lowering"),
+)
+PROGRAM = """
+import json, sys
+import numpy as np
+import foxfire
+{opening}
+outputs = session.run(None, dict(np.load(sys.argv[2])))
+print(json.dumps([[each.tolist() for each in outputs], list(sys.modules)]))
+"""
+
+
+def started_warm(path, feed, folder, opening="session = foxfire.Session(sys.argv[1])"):
+    """The outputs of a new process, and the heavy modules that it has imported."""
+    np.savez(folder / "feed.npz", **feed)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", PROGRAM.format(opening=opening), path, folder / "feed.npz"]
+    )
+    outputs, modules = json.loads(printed)
+    return outputs, [name for name in HEAVY if name in modules]
+
+
+def test_a_network(tmp_path):
+    session = foxfire.Session(demo.MODEL)
+    feed = {session.get_inputs()[0].name: demo.load_digits("held_out")[0][:3]}
+    assert started_warm(demo.MODEL, feed, tmp_path) == ([each.tolist() for each in session.run(None, feed)], [])
