@@ -1,10 +1,11 @@
 """Loads the graphs of a repository as a server would, so that the cache has them when one does."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from foxfire.cache import folder
+from foxfire.cache.entries import FOLDER, MAX_ENTRIES
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.caching import CacheUse
 from foxfire.host.devices.spec import with_precision
@@ -47,6 +48,8 @@ def precompile(paths: Sequence[str], settings: ServerSettings) -> list[Outcome]:
             device.memory_bytes = max(device.memory_bytes // settings.workers, 1)
         host.load_observers.append(lambda _, model: model.fact(find_scales))  # The ONNXIFI service asks this of each.
         outcomes = [_load(each, host, repository) for each in wanted]
+    with suppress(OSError):  # A server would trim it sooner or later.
+        FOLDER.trim(LIMITS.max_cache_bytes, MAX_ENTRIES)
     return [each._replace(fault=each.fault or _why_not_cached(each)) for each in outcomes]
 
 
