@@ -6,7 +6,7 @@ import pytest
 
 from foxfire import FoxfireError, Status, Trace, TraceLevel
 from foxfire.graph.loader import load
-from foxfire.host.running.scheduler import PATIENCE as TURNS
+from foxfire.host.running.lane import PATIENCE as TURNS
 from foxfire.limits import LIMITS
 from tests.support.host import PATIENCE, endless_loop, model_of, wait_for
 

@@ -39,6 +39,7 @@ from foxfire_server.settings import ServerSettings
 WARM_UP_SECONDS = 20
 MAX_INSTANCES = 64
 _MAX_WARM_UP_RUNS = 100
+_WARM_UP_PRIORITY = 1 << 64  # After that of any request.
 _PLATFORM_AND_BACKEND = {
     Kind.ONNX: ("onnxruntime_onnx", "onnxruntime"),
     Kind.PYTHON: ("", "python"),
@@ -213,7 +214,7 @@ class _Rehearsal:
         inputs = {name: value for name, value in self.graph_inputs(feed).items() if name not in states}
         sequence = network.open_sequence() if states else None
         try:
-            run = network.prepare(inputs, timeout=timeout, sequence=sequence)
+            run = network.prepare(inputs, priority=_WARM_UP_PRIORITY, timeout=timeout, sequence=sequence)
             run.batch_key, run.goes_alone = None, True  # No other request can come yet, so it must not wait for one.
             outputs, state = network.execute(run), sequence.read() if sequence else {}
         finally:

@@ -54,6 +54,7 @@ class SessionChain:
     def run(self, inputs: Mapping[str, Value], outputs: Sequence[str], context: RunContext) -> dict[str, Value]:
         values, held = {**self._constants, **inputs}, 0
         for call in self._calls:
+            context.between_steps()
             feed = {own: values[name] for own, name in call.inputs.items()}
             start_ns = time.monotonic_ns()
             try:

@@ -14,6 +14,8 @@ from foxfire.graph.function import captures, subgraphs
 from foxfire.graph.outline import Outline
 from foxfire.graph.schemas import value_type
 from foxfire.operators.calling import bind
+from foxfire.operators.record import operator_of
+from foxfire.operators.traits import Trait
 from foxfire.values import PlacedValue
 
 # Takes a subgraph's inputs and then its captures, the run's context, and the values of the symbols so far.
@@ -61,6 +63,7 @@ class NodeCall:
         self, node: ir.Node, function: Outline, bodies: Mapping[ir.Graph, Body], download: Download | None = None
     ) -> None:
         self._kernel, self._download = bind(node, function.opset(node)), download
+        self.is_opaque = operator_of(node).has(Trait.OPAQUE)
         self._gaps = [index for index, value in enumerate(node.inputs) if value is None]
         self._given = end = len(node.inputs) - len(self._gaps)
         self._subgraphs = []

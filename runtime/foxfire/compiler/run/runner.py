@@ -51,11 +51,13 @@ class _EmulatedNode:
         bodies = {graph: Program(body, function, resources).run for graph, body in item.bodies.items()}
         self._call = NodeCall(item.node, function, bodies, download)
         self._read = picker(self.reads)
+        self._can_overlap = not self._call.is_opaque  # A user's operator keeps its slot, and may lend it.
         del item.node, item.bodies  # They hold the graph, and so the unpacked weights.
 
     def run(self, state: RunState) -> None:
         context, trace, slots = state.context, state.trace, state.slots
-        context.raise_if_cancelled()
+        context.can_overlap = self._can_overlap
+        context.between_steps()
         start_ns = time.monotonic_ns() if trace else 0
         try:
             values, plain = self._read(slots), self._call.plain

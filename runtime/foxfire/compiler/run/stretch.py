@@ -92,6 +92,9 @@ class Stretch:
 
     def run(self, state: RunState) -> None:
         machine, blocks, context = self._machine, state.blocks, state.context
+        context.can_overlap = True
+        if context.pause_flag.value:
+            context.between_steps()
         binding = self._binding(*map(state.sizes.__getitem__, self._symbols))
         if planning := binding.planning:
             binding.planning = None

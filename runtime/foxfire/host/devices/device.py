@@ -1,9 +1,12 @@
 """One device: its backend, its memory account and its cores."""
 
+import contextlib
 import math
 import os
+import queue
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +19,9 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.spec import DeviceSpec, describe_size
 from foxfire.tracing import Trace
 from foxfire.values import HOST_MEMORY, PlacedValue, Tensor, is_in, move
+
+# A signal that the system gave to another thread wakes no waiter.
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ class DeviceManager:
         self._lock = threading.RLock()  # A collected Session may refund its memory from inside any call.
         self._claims: dict[DeviceContext, int] = {}
         self.busy: set[DeviceContext] = set()  # The scheduler fills the slots.
+        self.paused: set[DeviceContext] = set()  # They have left their slots, and keep their claims.
         self.state_bytes = sum(self._states.values())
         self._add_up()
 
@@ -130,6 +137,9 @@ class DeviceManager:
         with self._lock:
             free = self.spare_bytes if leave_working else self.memory_bytes - self.used_bytes
             if nbytes > free:
+                for context in self.busy | self.paused:
+                    if context.thread == threading.get_ident():
+                        context.is_crowded_out = nbytes <= free + self._paused_bytes(context)
                 raise self.no_room("the state", nbytes, self.memory_bytes - max(free, 0))
             self._states[owner] = nbytes
             self.state_bytes += nbytes
@@ -155,6 +165,7 @@ class DeviceManager:
         with self._lock:
             others = self.used_bytes - self._claims.get(context, 0)
             if others + nbytes > self.memory_bytes:
+                context.is_crowded_out = others + nbytes - self._paused_bytes(context) <= self.memory_bytes
                 raise self.no_room("the run", nbytes, others)
             self._claims[context] = nbytes
             self._make_room(others + nbytes)
@@ -184,6 +195,11 @@ class DeviceManager:
             if before:
                 os.sched_setaffinity(0, before)
 
+    def _paused_bytes(self, asker: "DeviceContext") -> int:
+        """What the runs that take turns with this one hold."""
+        others = (self.paused | self.busy if asker in self.paused else self.paused.copy()) - {asker}
+        return sum([self._claims.get(context, 0) for context in others])
+
     def _make_room(self, used_bytes: int) -> None:
         if used_bytes + self.idle_bytes <= self.memory_bytes:
             return
@@ -211,17 +227,63 @@ class DeviceContext(RunContext):
 
     thread: int | None = None  # That which computes it, once one has taken it up.
     took_spare = False
+    is_crowded_out = False  # Whether it was refused memory only because of the runs that it takes turns with.
+    on_pause: Callable[[], None] | None = None  # Set with `pause_flag`. It returns when the run may go on.
+    is_waiting = False  # Whether its thread is inside `on_pause`.
+    last_turn_ns = 0  # When it was last paused after a whole turn.
+    _wake_ups: "queue.SimpleQueue[None] | None" = None
     _claimed = 0  # By the backend.
     _input_bytes = 0  # Of the inputs that had to be put in the device's memory.
 
     def __init__(self, device: DeviceManager, trace: Trace | None) -> None:
         RunContext.__init__(self, trace)
         self.device = device
+        self.begun_ns = self.since_ns = time.monotonic_ns()  # It has held its slot since the second.
+
+    @property
+    def was_paused(self) -> bool:
+        return self._wake_ups is not None
+
+    def pause(self) -> None:
+        """Leave the slot, with `pause_flag` set. The scheduler's lock guards this and `resume`."""
+        self._wake_ups = self._wake_ups or queue.SimpleQueue()
+        self.device.paused.add(self)
+        self.device.busy.discard(self)
+
+    def resume(self, now: int) -> None:
+        self.since_ns = now
+        self.device.busy.add(self)
+        self.device.paused.discard(self)
+        if self.is_waiting:
+            self._wake()
+        else:  # It has been inside one step all along.
+            self.pause_flag.value = 0
+
+    def give_way(self) -> None:
+        if (wait_for_turn := self.on_pause) is not None:
+            wait_for_turn()
+
+    def sleep(self) -> None:
+        """Until it may have been resumed or cancelled."""
+        assert self._wake_ups is not None
+        with contextlib.suppress(queue.Empty):
+            self._wake_ups.get(timeout=_POLL_SECONDS)
+
+    def cancel(self, cause: FoxfireError) -> None:
+        RunContext.cancel(self, cause)
+        self._wake()
 
     def claim_memory(self, nbytes: int) -> None:
         if nbytes > self._claimed:
             RunContext.claim_memory(self, nbytes)
-            self.device.claim(self, self._input_bytes + nbytes)
+            try:
+                self.device.claim(self, self._input_bytes + nbytes)
+            except FoxfireError:
+                if not self.is_crowded_out or not self.pause_flag.value:
+                    raise
+                self.between_steps()  # The run that has taken its slot may be over by its next turn.
+                self.is_crowded_out = False
+                self.device.claim(self, self._input_bytes + nbytes)
             self._claimed = nbytes
 
     def has_room_for(self, nbytes: int) -> bool:
@@ -241,6 +303,10 @@ class DeviceContext(RunContext):
         """Room on the device for an input."""
         self._claim_input(math.prod(shape) * dtype.itemsize)
         return self.device.memory.allocate(shape, dtype)
+
+    def _wake(self) -> None:
+        if self._wake_ups is not None:
+            self._wake_ups.put(None)
 
     def _claim_input(self, nbytes: int) -> None:
         self._input_bytes += nbytes

@@ -19,10 +19,13 @@ class CompiledPartition:
     binder: Binder
 
     def idle_device(self, pinned: DeviceManager | None = None) -> DeviceManager | None:
-        """The idlest of the devices that hold it, or `pinned` if that one must be used. None if they are busy."""
+        """The idlest of the devices that hold it, or `pinned` if that one must be used. None if they are busy.
+
+        A slot that a paused run has left is not idle: that run has a claim to it.
+        """
         idlest, most = None, 0
         for device in self.executables if pinned is None else (pinned,):
-            if (free := device.free_slots) > most:
+            if (free := device.free_slots) > most and not device.paused:
                 idlest, most = device, free
         return idlest
 

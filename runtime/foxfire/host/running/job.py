@@ -8,7 +8,7 @@ import copy
 import logging
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from foxfire.errors import FoxfireError, Status
@@ -30,6 +30,13 @@ class Job:
 
     If it is over without an `error`, `answers` has each run's outputs, and each run's sequence has its state staged.
     """
+
+    largest_request = 0  # Once it has been measured.
+    # A partition that found its memory held by paused runs starts again when those, its `rivals`, have ended. If that
+    # happens twice, the device takes no turns until the job is over.
+    rivals: Collection[DeviceContext] = ()
+    alone_on: Collection[DeviceManager] = ()
+    _was_crowded_out = False
 
     def __init__(self, runs: list[Run], itinerary: Itinerary, batcher: Batcher | None) -> None:
         self.runs = runs
@@ -56,6 +63,10 @@ class Job:
     def over(self) -> bool:
         return not self.ready and not self.computing
 
+    @property
+    def awaits_memory(self) -> bool:
+        return any(rival in rival.device.paused or rival in rival.device.busy for rival in self.rivals)
+
     def begin(self, partition: CompiledPartition, device: DeviceManager) -> DeviceContext:
         """Take one of the device's slots."""
         self.ready.remove(partition)
@@ -79,9 +90,14 @@ class Job:
     def end(self, partition: CompiledPartition, outcome: Outcome) -> None:
         context = self.computing[partition]
         context.device.busy.discard(context)
+        context.device.paused.discard(context)
+        context.on_pause = None  # It refers to this job, whose values must not wait for the garbage collector.
         del self.computing[partition]
         if isinstance(outcome, FoxfireError):
-            self.stop(outcome)
+            if context.is_crowded_out and outcome.status is Status.NO_DEVICE_MEMORY and self.error is None:
+                self._try_later(partition, context.device)
+            else:
+                self.stop(outcome)
         elif self.error is None and len(self.itinerary.legs) > 1:
             self._move_past(partition, outcome)
 
@@ -90,6 +106,13 @@ class Job:
         self.ready.clear()
         for context in self.computing.values():
             context.cancel(cause)
+
+    def discount(self, paused_ns: int) -> None:
+        """A partition has been paused for so long. The job was, too, unless another went on meanwhile."""
+        if len(self.computing) == 1:
+            for run in self.runs:
+                if not run.ended_ns:
+                    run.mark_paused(paused_ns)
 
     def abandon(self, thread: int, cause: FoxfireError) -> None:
         """Stop, and end the partitions that nobody else will: those of `thread`, and those that no worker has yet."""
@@ -104,6 +127,13 @@ class Job:
         self._feeds, self._between = [], {}
         for answers in self.answers:
             answers.clear()
+
+    def _try_later(self, partition: CompiledPartition, device: DeviceManager) -> None:
+        """It holds no working memory while it waits, so no two runs can wait for each other's."""
+        if self._was_crowded_out:
+            self.alone_on = {device, *self.alone_on}
+        self.rivals, self._was_crowded_out = list(device.paused), True
+        self.ready.append(partition)
 
     def _move_past(self, partition: CompiledPartition, outputs: dict[str, PlacedValue]) -> None:
         legs, readers = self.itinerary.legs, self.itinerary.readers

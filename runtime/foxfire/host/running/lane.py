@@ -2,8 +2,10 @@
 
 import bisect
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from foxfire.errors import FoxfireError, Status
@@ -16,17 +18,25 @@ from foxfire.host.running.run import Run
 from foxfire.host.running.turns import Turns
 from foxfire.host.states import StateSpec
 
+# A network that has lost this many turns to more urgent ones goes next, whatever its priority.
+PATIENCE = 16
 _CACHED_ITINERARIES = 64
+# How far down the queue a run is looked for that may overtake one under way.
+_LOOK_AHEAD = 64
 _rank = operator.attrgetter("priority", "has_yielded", "id")
 
 
 class Offer(NamedTuple):
-    """Work that could start now. Without a `job`, `run` has yet to leave the queue."""
+    """Work that could start now. Without a `job`, `run` has yet to leave the queue.
+
+    If it overtakes a run of its lane, then so must all that join it: `admits` tells which do.
+    """
 
     run: Run
     job: Job | None
     partition: CompiledPartition
     device: DeviceManager
+    admits: Callable[[Run], bool] | None = None
 
 
 class Lane:
@@ -52,9 +62,9 @@ class Lane:
         self.itinerary = functools.lru_cache(_CACHED_ITINERARIES)(
             functools.partial(Itinerary, self.partitions, carried)
         )
-        self._devices = {device for partition in partitions for device in partition.executables}
+        self.devices = {device: None for partition in partitions for device in partition.executables}
         # Enough jobs to keep every device of a pipeline busy; more would only pile up values between its partitions.
-        self._max_jobs = 1 + sum(device.spec.runs for device in self._devices)
+        self._max_jobs = 1 + sum(device.spec.runs for device in self.devices)
         self.passed_over = 0
         self.closed = False
         self.forget_runs()
@@ -93,7 +103,7 @@ class Lane:
             Offer(job.runs[0], job, partition, device)
             for job in self.jobs
             for partition in job.ready
-            if (device := _idle_device(partition, job.runs[0]))
+            if (device := _idle_device(partition, job.runs[0])) and not job.awaits_memory
         ]
         if self.waiting and len(self.jobs) < self._max_jobs and (offer := self._offer_waiting(now)):
             offers.append(offer)
@@ -101,16 +111,50 @@ class Lane:
             return min(offers, key=lambda offer: _rank(offer.run))
         return offers[0] if offers else None
 
+    def offer_for(
+        self, device: DeviceManager, now: int, admits: Callable[[Run], bool] | None, set_aside: int
+    ) -> Offer | None:
+        """The most urgent work that could use a device if it were idle. So many of the jobs would be `set_aside`."""
+        offers = [
+            Offer(job.runs[0], job, partition, device)
+            for job in self.jobs
+            for partition in job.ready
+            if _may_use(device, partition, job.runs[0])
+            and not job.awaits_memory
+            and (admits is None or all(map(admits, job.runs)))
+        ]
+        has_room = len(self.jobs) - set_aside < self._max_jobs
+        if device in self.devices and has_room and now >= self.paused_until_ns:
+            waiting = (
+                Offer(run, None, partition, device, admits)
+                for run in itertools.islice(self._due(now), _LOOK_AHEAD)
+                if admits is None or admits(run)
+                for partition in self.itinerary(run.requested).roots
+                if _may_use(device, partition, run)
+            )
+            offers += itertools.islice(waiting, 1)
+        return min(offers, key=lambda offer: _rank(offer.run), default=None)
+
+    def size_of(self, run: Run) -> int:
+        """A guess at how its work compares with that of the lane's other runs."""
+        if self.in_place:  # One input is the state of all callers.
+            return run.rows
+        if run.size is None:
+            values = [run.inputs.get(spec.name) for spec in run.network.inputs if spec.required]
+            run.size = sum(map(_element_count, values))
+        return run.size
+
     def idle_device_for(self, run: Run, itinerary: Itinerary) -> DeviceManager | None:
         """Where a run that has no other beside it starts, if there is just one way to start and it need not wait."""
         if len(itinerary.roots) > 1 or self.states or self.in_place or self.delay_ns or run.expires_ns <= run.queued_ns:
             return None
         return itinerary.roots[0].idle_device()
 
-    def take_batch(self, first: Run, now: int) -> tuple[list[Run], Itinerary]:
-        """Take `first` from the queue, with the runs that can be merged with it."""
+    def take_batch(self, offer: Offer, now: int) -> tuple[list[Run], Itinerary]:
+        """Take the offer's run from the queue, with the runs that can be merged with it."""
+        first = offer.run
         self.waiting.remove(first)
-        runs = [first, *self._take_companions(first, now)]
+        runs = [first, *self._take_companions(first, offer.admits, now)]
         requested = tuple(sorted({name for run in runs for name in run.requested})) if runs[1:] else first.requested
         return runs, self.itinerary(requested)
 
@@ -119,7 +163,7 @@ class Lane:
         self.itinerary.cache_clear()
 
     def _offer_waiting(self, now: int) -> Offer | None:
-        if now < self.paused_until_ns or not any(device.free_slots > 0 for device in self._devices):
+        if now < self.paused_until_ns or not any(device.free_slots > 0 for device in self.devices):
             return None
         for run in self._due(now):
             for partition in self.itinerary(run.requested).roots:
@@ -142,7 +186,7 @@ class Lane:
             if full or run.batch_key is None or now >= run.queued_ns + self.delay_ns:
                 yield run
 
-    def _take_companions(self, first: Run, now: int) -> list[Run]:
+    def _take_companions(self, first: Run, admits: Callable[[Run], bool] | None, now: int) -> list[Run]:
         if self.batcher is None or first.batch_key is None:
             return []
         taken, left, room = [], [], self.batcher.settings.max_batch_size - first.rows
@@ -150,13 +194,35 @@ class Lane:
             if room <= 0:
                 left += self.waiting[index:]
                 break
-            if run.rows <= room and run.batch_key == first.batch_key and run.expires_ns > now:
+            fits = run.rows <= room and run.batch_key == first.batch_key and run.expires_ns > now
+            if fits and (admits is None or admits(run)):
                 taken.append(run)
                 room -= run.rows
             else:
                 left.append(run)
         self.waiting = left
         return taken
+
+
+def most_urgent(offers: Sequence[tuple[Lane, Offer]]) -> tuple[Lane, Offer]:
+    """The lowest priority number goes first, and of those that tie, the earliest in the list."""
+    overdue = (each for each in offers if each[0].passed_over >= PATIENCE)
+    return next(overdue, None) or min(offers, key=lambda each: each[1].run.priority)
+
+
+def pass_over(offers: Sequence[tuple[Lane, Offer]], priority: int) -> None:
+    """Work of this priority has won a turn."""
+    for lane, offer in offers:
+        lane.passed_over += offer.run.priority > priority
+
+
+def _element_count(value: object) -> int:
+    return sum(map(_element_count, value)) if isinstance(value, list) else math.prod(getattr(value, "shape", ()))
+
+
+def _may_use(device: DeviceManager, partition: CompiledPartition, run: Run) -> bool:
+    pinned = device if run.sequence is None else run.sequence.pins.get(partition, device)
+    return pinned is device and device in partition.executables
 
 
 def _idle_device(partition: CompiledPartition, run: Run) -> DeviceManager | None:

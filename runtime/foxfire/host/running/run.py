@@ -47,6 +47,8 @@ class Run:
     batch_key: Hashable | None = None  # Runs with equal keys may be merged.
     goes_alone = False  # For a run of a sequence, which gets its key only when its turn has come.
     queued_ns = started_ns = ended_ns = 0
+    paused_ns = 0  # How long it has waited since it started. That counts as time in the queue.
+    size: int | None = None  # How many elements its inputs have, once the scheduler has asked.
     expires_ns = yields_ns = math.inf
     continues = False  # A later step of work that has been admitted, which a full queue does not refuse.
     has_yielded = False  # Whether it has waited past `yields_ns`, and so gone behind the others of its priority.
@@ -83,11 +85,11 @@ class Run:
 
     @property
     def queue_ns(self) -> int:
-        return (self.started_ns or self.ended_ns) - self.queued_ns if self.queued_ns else 0
+        return (self.started_ns or self.ended_ns) - self.queued_ns + self.paused_ns if self.queued_ns else 0
 
     @property
     def compute_ns(self) -> int:
-        return self.ended_ns - self.started_ns if self.started_ns else 0
+        return self.ended_ns - self.started_ns - self.paused_ns if self.started_ns else 0
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the run is done, after at most `timeout` seconds."""
@@ -144,6 +146,12 @@ class Run:
         limit_ns = now + (LIMITS.max_run_seconds or math.inf) * 1e9
         self.expires_ns = limit_ns if limit_ns < self._deadline_ns else self._deadline_ns
 
+    def mark_paused(self, duration_ns: int) -> None:
+        """Its deadline stands, but `max_run_seconds` is for computing."""
+        self.paused_ns += duration_ns
+        if self.error is None:
+            self.expires_ns = min(self.expires_ns + duration_ns, self._deadline_ns)
+
     def expiry(self) -> FoxfireError:
         """Why the run ends at `expires_ns`."""
         if self.expires_ns == self._deadline_ns:
@@ -186,7 +194,7 @@ class Run:
         if self.error is not None:
             args |= {"status": self.error.status.name, "error": self.error.message}
         if self.queued_ns:
-            until = self.queued_ns + self.queue_ns
+            until = self.started_ns or self.ended_ns
             trace.add("queue", TraceLevel.RUNTIME, self.queued_ns, until, {"priority": str(self.priority)})
         trace.add("run", TraceLevel.REQUEST, self.created_ns, time.monotonic_ns(), args)
 

@@ -5,36 +5,25 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from foxfire.dtypes import Value
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.devices.device import DeviceContext, DeviceManager
 from foxfire.host.running.itinerary import CompiledPartition, Itinerary
 from foxfire.host.running.job import Job, Outcome
-from foxfire.host.running.lane import Lane, Offer
+from foxfire.host.running.lane import Lane, Offer, most_urgent, pass_over
 from foxfire.host.running.run import Run
 from foxfire.host.running.sequence import RunSequence
+from foxfire.host.running.sharing import Sharing
+from foxfire.host.running.task import Task
 from foxfire.host.running.threads import Alarm, Workers
 
-# A network that has lost this many turns to more urgent ones goes next, whatever its priority.
-PATIENCE = 16
 # Looking for idle sequences takes time in proportion to all of them, so it is not done for each one.
 _SWEEP_INTERVAL_NS = 100_000_000
 # The longest that a queue waits for the callbacks of a step of sequences, any of which may block.
 _REGROUP_NS = 50_000_000
 
 Ended = list[tuple[Lane, Run]]
-
-
-@dataclass(slots=True)
-class Task:
-    """One partition of a job, which holds a slot of the context's device."""
-
-    lane: Lane
-    job: Job
-    partition: CompiledPartition
-    context: DeviceContext
 
 
 class Scheduler:
@@ -53,7 +42,8 @@ class Scheduler:
         self._ended: Ended = []
         self._computing: dict[int, DeviceContext] = {}  # By thread.
         self._workers = Workers()
-        self._alarm = Alarm(self.lock, self._ring, lambda: bool(self._lanes))
+        self._alarm = Alarm(self.lock, self._ring, lambda: bool(self._lanes), "foxfire-deadlines")
+        self._sharing = Sharing(self.lock, self._reconsider)
 
     @property
     def queue_depth(self) -> int:
@@ -70,6 +60,8 @@ class Scheduler:
         """Queue a run or refuse it. With `wait`, compute on this thread what can start at once, and see it done."""
         thread = threading.get_ident()
         lender = self._computing.get(thread) if wait else None
+        if lender is not None and lender not in lender.device.busy:  # A signal's handler, on a thread that is paused.
+            lender = None
         try:
             if lender is not None:
                 # A user's operator is running another model. It would wait for ever for the slot that it holds itself.
@@ -128,6 +120,7 @@ class Scheduler:
     def close(self) -> None:
         with self.lock:
             self._alarm.close()
+            self._sharing.close()
         self._workers.close()
 
     def after_fork(self, lanes: list[Lane]) -> None:
@@ -222,26 +215,31 @@ class Scheduler:
         """Start all that can start. One task of the run `own` is returned, for the caller to compute."""
         kept = None
         while self._lanes and (choice := self._choose(now := time.monotonic_ns())):
-            lane, (run, job, partition, device) = choice
+            lane, offer = choice
+            run, job, partition, device, _ = offer
             if job is None and run.expires_ns <= now:
                 self._cancel(lane, run, run.expiry())
                 continue
-            job = job or self._open_job(lane, *lane.take_batch(run, now), now)
+            job = job or self._open_job(lane, *lane.take_batch(offer, now), now)
             is_own = kept is None and own is not None and lane.job_of.get(own) is job
             kept = self._start(lane, job, partition, device, is_own) or kept
         return kept
 
+    def _reconsider(self) -> None:
+        with self.lock:
+            self._dispatch()
+        self._deliver_later()
+
     def _choose(self, now: int) -> tuple[Lane, Offer] | None:
-        """The lowest priority number goes first, and networks that tie take turns."""
+        """Work for an idle device, or else for one where a long run gives way. Networks that tie take turns."""
         offers = [(lane, offer) for lane in self._lanes if (offer := lane.offer(now))]
-        if not offers:
-            return None
-        lane, offer = offers[0]
         if len(offers) > 1:
-            overdue = (each for each in offers if each[0].passed_over >= PATIENCE)
-            lane, offer = next(overdue, None) or min(offers, key=lambda each: each[1].run.priority)
-            for other, losing in offers:
-                other.passed_over += losing.run.priority > offer.run.priority
+            lane, offer = most_urgent(offers)
+            pass_over(offers, offer.run.priority)
+        elif choice := offers[0] if offers else self._sharing.choose(self._lanes, now):
+            lane, offer = choice
+        else:
+            return None
         lane.passed_over = 0
         self._lanes[lane] = self._lanes.pop(lane)
         return lane, offer

@@ -67,8 +67,9 @@ class Alarm:
     Its thread lives for as long as a time is set or `is_needed` says that one may be.
     """
 
-    def __init__(self, lock: "threading.RLock", ring: Work, is_needed: Callable[[], bool]) -> None:
+    def __init__(self, lock: "threading.RLock", ring: Work, is_needed: Callable[[], bool], name: str) -> None:
         self.is_running = False
+        self._name = name
         self._changed = threading.Condition(lock)
         self._ring = ring
         self._is_needed = is_needed
@@ -77,7 +78,7 @@ class Alarm:
 
     def start(self) -> None:
         """Raises if the system has no thread for it."""
-        _start_thread("foxfire-deadlines", self._watch)
+        _start_thread(self._name, self._watch)
         self.is_running = True
 
     def set(self, when_ns: float) -> None:

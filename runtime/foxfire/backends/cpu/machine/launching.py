@@ -98,13 +98,16 @@ class _StepTable(Prepared):
         self._words, self._address, self._step_count = words, words.ctypes.data, step_count
         self._thread_scratch, self._pool = thread_scratch, pool
         self.scratch_bytes = thread_scratch * pool.threads
+        self._progress = bytes(8 * (walk.UNTAKEN + pool.threads - walk.FAULT))
 
     def launch(self, addresses: Array, scratch: int, context: RunContext, timed: bool) -> Outcome:
         addresses[DETAIL_WORDS] = cancel_flag = ctypes.addressof(context.cancel_flag)
         times = (ctypes.c_int64 * (self._step_count + 1))() if timed else None
         table = self._address, self._step_count, address_of(addresses), scratch, self._thread_scratch
-        record = c_arrays.array("q", (*table, cancel_flag, ctypes.addressof(times) if times else 0, 0, 0))
-        self._pool.walk(record.buffer_info()[0])
+        flags = cancel_flag, ctypes.addressof(context.pause_flag)
+        record = c_arrays.array("q", (*table, *flags, ctypes.addressof(times) if times else 0))
+        record.frombytes(self._progress)
+        self._pool.walk(record.buffer_info()[0], context)
         fault = record[walk.FAULT]
         if not fault and not timed:
             return _DONE

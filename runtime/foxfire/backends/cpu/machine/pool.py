@@ -14,6 +14,7 @@ from foxfire.backends.cpu.machine import walk
 from foxfire.backends.cpu.machine.jit import MachineCode
 from foxfire.backends.cpu.machine.memory import aligned_bytes
 from foxfire.backends.cpu.machine.target import host_target
+from foxfire.context import RunContext
 from foxfire.dtypes import Array
 
 
@@ -61,12 +62,13 @@ class Pool:
         # At exit the workers stay asleep: woken, they would run code that is being unloaded.
         weakref.finalize(self, _stop, self._native, self._record, os.getpid()).atexit = False
 
-    def walk(self, run_record: int) -> None:
+    def walk(self, run_record: int, context: RunContext) -> None:
         """Run a step table, with the GIL released."""
         if self._unstarted:
             self._start_workers()
         while self._native.walk(self._address, run_record):
-            pass  # A loop has paused, so that Python can handle a signal.
+            if context.pause_flag.value:  # Otherwise a loop has come back so that Python can handle a signal.
+                context.give_way()
 
     def _start_workers(self) -> None:
         """If the system has no thread to give, the others take that worker's chunks, and the next walk tries again."""
