@@ -42,7 +42,7 @@ class Scheduler:
         self._ended: Ended = []
         self._computing: dict[int, DeviceContext] = {}  # By thread.
         self._workers = Workers()
-        self._alarm = Alarm(self.lock, self._ring, lambda: bool(self._lanes), "foxfire-deadlines")
+        self._alarm = Alarm(self.lock, self._ring, lambda: bool(self._lanes))
         self._sharing = Sharing(self.lock, self._reconsider)
 
     @property

@@ -67,7 +67,9 @@ class Alarm:
     Its thread lives for as long as a time is set or `is_needed` says that one may be.
     """
 
-    def __init__(self, lock: "threading.RLock", ring: Work, is_needed: Callable[[], bool], name: str) -> None:
+    def __init__(
+        self, lock: "threading.RLock", ring: Work, is_needed: Callable[[], bool], name: str = "foxfire-deadlines"
+    ) -> None:
         self.is_running = False
         self._name = name
         self._changed = threading.Condition(lock)
