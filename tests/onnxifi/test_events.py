@@ -149,7 +149,7 @@ def test_t11_a_run_outlives_its_released_event(api, load):
 
 
 def test_t9_inputs_are_owned_before_the_call_returns(api, load):
-    blocker, graph, x = api.set_io_and_run(load(counting_loop()), ENDLESS), load(doubling()), X.copy()
+    blocker, graph, x = api.set_io_and_run(load(counting_loop()), ENDLESS, priority=-1), load(doubling()), X.copy()
     event = api.set_io_and_run(graph, [x])
     x[:] = 0
     api.cancel_event(blocker)
@@ -169,7 +169,7 @@ def test_cancellation_and_deadlines_stop_a_run(api, load):
 
 def test_a_lower_priority_number_goes_first(api, load):
     graph = load(counting_loop())
-    blocker = api.set_io_and_run(graph, ENDLESS)
+    blocker = api.set_io_and_run(graph, ENDLESS, priority=-1)
     later = api.set_io_and_run(graph, ENDLESS, priority=1)
     urgent = api.set_io_and_run(graph, {"steps": np.int64(2)}, priority=-1)
     api.cancel_event(blocker)
@@ -181,7 +181,7 @@ def test_a_lower_priority_number_goes_first(api, load):
 
 @pytest.mark.parametrize("api", ["local"], indirect=True)
 def test_t10_a_full_queue_refuses_at_once_and_may_be_tried_again(api, load):
-    blocker, graph, queued = api.set_io_and_run(load(counting_loop()), ENDLESS), load(doubling()), []
+    blocker, graph, queued = api.set_io_and_run(load(counting_loop()), ENDLESS, priority=-1), load(doubling()), []
     try:
         with refused(Status.NO_DEVICE_RESOURCES, "max_queue is 256"):
             while len(queued) <= 256:

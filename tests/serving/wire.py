@@ -99,8 +99,8 @@ def spin_request(turns=FOREVER, **options):
 
 @contextmanager
 def occupied(server, stub):
-    """The device is busy inside the block, so that whatever is sent waits in the queue."""
-    call = stub.send.future(spin_request())
+    """The device is busy inside the block, so that whatever is less urgent waits in the queue."""
+    call = stub.send.future(spin_request(priority=1))
     try:
 
         def is_held():
