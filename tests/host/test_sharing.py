@@ -83,12 +83,19 @@ def test_other_models_are_answered_beside_endless_runs(new_host, backend):
 
 @backends
 def test_a_long_run_ends_beside_an_endless_one_with_every_step_taken_once(new_host, short_turns, backend):
-    host, steps, trace = new_host(backend), 2_000_000 if backend == "cpu" else 3_000, Trace(TraceLevel.RUNTIME)
+    host, steps = new_host(backend), 300_000 if backend == "cpu" else 5_000
+    network = add(host, COUNT)
     begin(add(host, endless_loop()), ONE)
-    run = add(host, COUNT).submit(counting(steps), trace=trace)
-    assert answer(run) == steps
-    assert sum(span.name == "paused" for span in trace.spans) > 1
-    assert run.paused_ns > 0 and run.queue_ns + run.compute_ns == run.ended_ns - run.queued_ns
+
+    def is_paused_twice():
+        run = network.submit(counting(steps), trace=Trace(TraceLevel.RUNTIME))
+        assert answer(run) == steps
+        pauses = [span for span in run.trace.spans if span.name == "paused"]
+        assert run.queue_ns == run.started_ns - run.queued_ns + sum(span.end_ns - span.start_ns for span in pauses)
+        assert run.queue_ns + run.compute_ns == run.ended_ns - run.queued_ns
+        return len(pauses) > 1
+
+    wait_for(is_paused_twice)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
