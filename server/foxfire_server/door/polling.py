@@ -54,15 +54,22 @@ class Poller:
             self._spare(lambda: None)
 
     def begin_work(self, on_relief: Work) -> None:
-        """From within `poll`, and until that returns. Raises if no thread can be set aside.
+        """From within `poll`, and until that returns or calls `end_work`.
 
-        `on_relief` is called, on any thread, if the work turns out long.
+        It raises if no thread can be set aside. `on_relief` is called, on any thread, if the work turns out long.
         """
         self._spare = self._spare or self._threads.claim()
         self._works_begun += 1
         self._on_relief = on_relief
         if not self._has_work.is_set():
             self._has_work.set()
+
+    def end_work(self) -> bool:
+        """Whether this thread still polls. If so, it is not relieved before its next work."""
+        with self._lock:
+            if leads := self._leader == threading.get_ident():
+                self._on_relief = None
+        return leads
 
     def step_aside(self) -> None:
         if self._leader == threading.get_ident():
@@ -77,9 +84,7 @@ class Poller:
             except Exception as error:
                 log("server fault", logging.ERROR, exc_info=error)
             if self._on_relief is not None:
-                with self._lock:
-                    if self._leader == thread:
-                        self._on_relief = None
+                self.end_work()
         _THIS_THREAD.polls = None
 
     def _relieve(self, work: int) -> None:

@@ -83,14 +83,14 @@ class Statistics:
         self.batches = BucketedTotal(_BATCH_BOUNDS)
         self.recent = RecentRequests()
         self.rows = 0
-        self.usual_compute_ns = math.inf  # It falls at once, but at most doubles: one run may just be held up.
+        self.usual_compute_ns = math.inf  # It falls at once, and rises slowly: one run may just have been held up.
         self._last_request = 0.0
         self._by_batch_size: dict[int, Total] = defaultdict(Total)
 
     def add_run(self, run: Run) -> None:
         compute_ns = run.compute_ns
         if compute_ns:
-            self.usual_compute_ns = min(compute_ns, 2 * self.usual_compute_ns)
+            self.usual_compute_ns = min(compute_ns, self.usual_compute_ns + compute_ns / 16)
         with self.lock:
             self.queue.add(run.queue_ns)
             self.compute.add(compute_ns)

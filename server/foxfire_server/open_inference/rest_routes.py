@@ -52,7 +52,7 @@ class _Routes:
             yield Route("GET", path, Right.INFER, _json(lambda _: calls.server_metadata()))
         yield Route("GET", "/v2/models/stats", Right.INFER, _of_model(calls.statistics))
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
-            yield Route("POST", f"{model}/infer", Right.INFER, self._infer)
+            yield Route("POST", f"{model}/infer", Right.INFER, self._infer, may_be_quick=True)
             yield Route("GET", model, Right.INFER, _of_model(calls.model_metadata))
             yield Route("GET", f"{model}/ready", Right.NONE, self._model_ready)
             yield Route("GET", f"{model}/config", Right.INFER, _of_model(self._config))

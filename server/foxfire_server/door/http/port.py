@@ -1,4 +1,4 @@
-"""One thread speaks HTTP and answers probes. Every other request is worked on by a thread of its own."""
+"""One thread speaks HTTP, and answers probes and quick inferences. Every other request has a thread of its own."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,7 @@ import functools
 import logging
 import socket
 import ssl
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -20,6 +19,7 @@ from foxfire_server.door.entrance import Door
 from foxfire_server.door.http.body import BodyReader
 from foxfire_server.door.http.connections import Connections
 from foxfire_server.door.http.json_text import dump
+from foxfire_server.door.http.loop import WorkingLoop
 from foxfire_server.door.http.responder import Responder
 from foxfire_server.door.http.routes import (
     JSON_HEADERS,
@@ -30,9 +30,11 @@ from foxfire_server.door.http.routes import (
     plain_error,
 )
 from foxfire_server.door.http.sending import Sender
-from foxfire_server.door.threads import StandingThreads
+from foxfire_server.door.threads import StandingThreads, Work
 
 _SCRAPE_THREADS = 2
+_WORDLESS_FAULT = Answer([], 500)  # For when not even the error could be put into words.
+_QUICK_BODY_BYTES = 16 << 10  # So much JSON takes about as long to read as a thread does to wake.
 
 
 class HttpPort:
@@ -61,8 +63,8 @@ class HttpPort:
             keepalive_timeout=listening.IDLE_SECONDS,
             max_field_size=listening.MAX_HEADER_BYTES,
         )
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="foxfire-http", daemon=True).start()
+        self._working = WorkingLoop(door.threads)
+        self._loop = self._working.loop
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
 
     def stop(self, grace: float) -> None:
@@ -112,7 +114,10 @@ class HttpPort:
             if route.takes_place:
                 self._connections.begin_request(request.transport)
                 body = await BodyReader(self._door, request, visit).read()
-            hand_over = self._door.threads.claim() if route.takes_place else self._scrapes.submit
+            if begins_here := route.may_be_quick and sum(map(len, body)) <= _QUICK_BODY_BYTES:
+                hand_over: Callable[[Work], None] = self._working.submit
+            else:
+                hand_over = self._door.threads.claim() if route.takes_place else self._scrapes.submit
         except Exception as error:
             return responder.refuse(error)
         outcome: asyncio.Future[Answer | None] = self._loop.create_future()
@@ -123,13 +128,15 @@ class HttpPort:
                 outcome.set_result(answer)
 
         def work() -> None:
+            answer: Answer | None = _WORDLESS_FAULT
             try:
+                if begins_here:
+                    self._working.begin_work()
                 answer = responder.respond(body)
-            except Exception:  # Not even the error could be put into words.
-                answer = Answer([], 500)
-                raise
+            except FoxfireError as refusal:
+                answer = responder.refuse(refusal)
             finally:
-                self._loop.call_soon_threadsafe(settle, answer)
+                self._working.end_work(functools.partial(settle, answer))
 
         visit.retain()  # If the client leaves, its place stays taken until its thread is free.
         hand_over(work)
