@@ -103,11 +103,17 @@ class Call:
         self._count_off()
 
     def _after_receive(self, then: Callable[[bytes | None], object], event: Any) -> None:
-        self.is_cancelled |= not event.success
+        message = event.batch_operations[0].message()
+        with self._lock:
+            # The end of the messages looks the same whether or not the client has left. Sending tells them apart.
+            if is_unclear := message is None and not self._has_headers and not self._is_over:
+                self._start(self._sending(None), functools.partial(self._after_send, lambda: then(None)))
         self._count_off()
-        then(event.batch_operations[0].message())
+        if not is_unclear:
+            then(message)
 
-    def _after_send(self, then: Work, _: Any) -> None:
+    def _after_send(self, then: Work, event: Any) -> None:
+        self.is_cancelled |= not event.success
         self._count_off()
         then()
 
