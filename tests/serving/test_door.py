@@ -20,6 +20,7 @@ from foxfire_server.door.grpc_port import GrpcPort, Unary
 from foxfire_server.door.http.port import HttpPort
 from foxfire_server.door.http.routes import Answer, Route, RouteSet, StreamedAnswer, json_answer
 from foxfire_server.settings import ServerSettings
+from foxfire_server.status.measures import Measures
 from foxfire_server.status.routes import StatusRoutes
 from tests.serving.wire import Code, fails
 from tests.support.server import PATIENCE_SECONDS, wait_until
@@ -46,7 +47,8 @@ class Ports:
         listener = listening.listen("127.0.0.1", 0, "--http-port")
         self.address = listener.getsockname()
         toy = RouteSet("/toy", routes, lambda error, code: {"toy": error.message, "code": code})
-        stack.callback(HttpPort(door, [toy, StatusRoutes(door, None, None).routes], listener, None).stop, 1)
+        status = StatusRoutes(door, None, Measures(door, None), None).routes
+        stack.callback(HttpPort(door, [toy, status], listener, None).stop, 1)
         port = GrpcPort(door)
         methods = {"Zeros": Unary(Right.INFER, lambda size, _: self.zeros(size)), "Live": Unary(Right.NONE, live)}
         port.add(SERVICE, methods)
