@@ -1,12 +1,11 @@
 """Elementwise operators, copies, lookups, reductions and pools against the interpreter."""
 
-import zlib
-
 import numpy as np
 import pytest
 from onnx import helper
 
 from foxfire import Status, Support
+from foxfire.compiler.run.machine import UnplannedError
 from tests.cpu.test_formulas import BINARY, EDGES, LOOKUPS, NORMALISATIONS, UNARY, fan_out
 from tests.cpu.test_random_graphs import random_model
 from tests.cpu.test_windows import POOLS
@@ -18,11 +17,6 @@ slow = pytest.mark.slow
 SHAPES = [(2, 3, 37), (1, 1, 1), (3, 0, 5), (2, 3, 0), (1, 5, 300)]
 TYPES = {"bool": 9, "uint8": 2, "int8": 3, "uint16": 4, "int32": 6, "int64": 7, "float16": 10, "float32": 1}
 REDUCTIONS = ["ReduceSum", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceLogSumExp"]
-
-
-@pytest.fixture
-def rng(request):
-    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.mark.parametrize("dtype", ["float32", *(pytest.param(each, marks=slow) for each in ("float16", "float64"))])
@@ -111,6 +105,20 @@ def test_reductions(rng, axes):
 def test_long_reductions_of_a_known_size(rng, shape, axis, dtype):
     x = (3 * normal(rng, *shape)).astype(dtype)
     Compiled(reductions(x, [axis], REDUCTIONS[:2], is_dynamic=False)).check({"x": x})
+
+
+def test_few_deep_rows_are_shared_among_programs(rng):
+    compiled = Compiled(parse_model("g (float[N,H,W,3] x) => (y) { y = ReduceSum<keepdims=0>(x, axes) }", axes=[1, 2]))
+    assert [step.call.kernel.name for step in compiled.steps].count("rows") == 2
+    for shape in [(1, 41, 43, 3), (2, 1, 1, 3), (2, 0, 5, 3), (0, 2, 2, 3)]:
+        compiled.check({"x": 1 + normal(rng, *shape)})
+
+
+def test_a_row_too_long_for_32_bits_has_no_plan():
+    text = "g (int8[1] x, int8[A] a, int8[B] b) => (y) { m = Shape(a) n = Shape(b) size = Mul(m, n) "
+    compiled = Compiled(parse_model(text + "row = Expand(x, size) y = ArgMax(row) }"))
+    with pytest.raises(UnplannedError):
+        compiled.run({"x": np.int8([1]), "a": np.zeros(1 << 16, np.int8), "b": np.zeros(1 << 15, np.int8)})
 
 
 @slow
@@ -240,7 +248,7 @@ def test_what_a_kernel_cannot_do_well_is_declined(op_type, inputs, attributes, r
 @pytest.mark.parametrize("seed", range(4))
 def test_random_graph(rng, seed):
     model, shape = random_model(rng)
-    Compiled(model, emulated=("MatMul", "Conv")).check({"x": normal(rng, 2, *shape)}, tolerance=1e-4)
+    Compiled(model).check({"x": normal(rng, 2, *shape)}, tolerance=1e-4)
 
 
 EVERY_OPERATION = """g (float16[N,5] x, float16[N,5] z, int64[N,5] i, uint8[N,5] u) => (y) {

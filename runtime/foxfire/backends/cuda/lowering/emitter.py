@@ -15,14 +15,17 @@ from foxfire.report import ROUNDED_TO_TF32
 # Enough programs to keep a large card busy, and the fewest strips that are worth one.
 _BUSY_PROGRAMS = 512
 _PART_STRIPS = 8
+_MIN_PARTS = 4
 
 
 def _parts(rows: Rows) -> Dim:
-    """Among how many programs to share a row. More than one takes a second step, so it must be likely to pay."""
+    """Among how many programs to share a row. Any number but 1 takes a second step, so it must be able to pay."""
     height, columns = rows.block()
-    wanted = _BUSY_PROGRAMS // max(1, typical(ceil_div(rows.height, height)))
-    parts = maximum(1, minimum(wanted, rows.width // (columns * _PART_STRIPS)))
-    return parts if typical(parts) >= 4 else 1
+    wanted = _BUSY_PROGRAMS // maximum(1, ceil_div(rows.height, height))
+    possible = rows.width // (columns * _PART_STRIPS)
+    if typical(possible) < _MIN_PARTS or (isinstance(wanted, int) and wanted < _MIN_PARTS):
+        return 1
+    return maximum(1, minimum(wanted, possible, _BUSY_PROGRAMS))
 
 
 class CudaEmitter(Emitter):
