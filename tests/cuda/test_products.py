@@ -80,6 +80,13 @@ def test_gemm(rng, turned, constants):
     Compiled(model).check(feed)
 
 
+@pytest.mark.parametrize(("shape", "turned"), [((2, 5, 3), 1), ((2, 3, 5), 0), ((5,), 1)])
+def test_gemm_with_a_left_operand_of_another_rank(rng, shape, turned):
+    inputs = [normal(rng, *shape), normal(rng, 7, 5), normal(rng, 7)]
+    model, feed = node_model("Gemm", inputs, {"transA": turned, "transB": 1}, opset=29)
+    Compiled(model).check(feed)
+
+
 def test_float16_weights_stay_narrow(rng):
     text = "g (float[M,101] x) => (float[M,128] y) { w = Cast<to=1>(h) y = MatMul(x, w) }"
     compiled = Compiled(parse_model(text, h=normal(rng, 101, 128, dtype=np.float16)))

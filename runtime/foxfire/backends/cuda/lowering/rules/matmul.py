@@ -1,9 +1,7 @@
 """Matrix products."""
 
-from foxfire.backends.cuda.codegen.product import MatrixRows
-from foxfire.backends.cuda.lowering.products import emit_matmul, emit_product, packed, weights_of
+from foxfire.backends.cuda.lowering.products import emit_matmul, weights_of
 from foxfire.backends.cuda.lowering.site import CudaSite, lowers
-from foxfire.compiler.ir.terms import source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.products import behind_cast, gemm_result
 from foxfire.compiler.lower.site import Anchor, Finish
@@ -22,10 +20,12 @@ def gemm(site: CudaSite) -> Anchor:
     weights = weights_of(site)
 
     def turned(view: View, attribute: str) -> View:
-        return view.permute((1, 0)) if site.attribute(attribute, 0) else view
+        is_turned = site.attribute(attribute, 0) and view.rank > 1
+        return view.permute((*range(view.rank - 2), view.rank - 1, view.rank - 2)) if is_turned else view
 
     def emit(finish: Finish) -> None:
-        left, right = turned(site.view(0), "transA"), packed(site, turned(weights(), "transB"))
-        emit_product(site, MatrixRows(left, 0), right, *finish(gemm_result(site, source("float32"))))
+        """From opset 29, A may have any rank."""
+        left, right = turned(site.view(0), "transA"), turned(weights(), "transB")
+        emit_matmul(site, left, right, lambda result, order=None: finish(gemm_result(site, result), order))
 
     return Anchor(emit)
