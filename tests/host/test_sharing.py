@@ -91,7 +91,7 @@ def test_a_long_run_ends_beside_an_endless_one_with_every_step_taken_once(new_ho
         run = network.submit(counting(steps), trace=Trace(TraceLevel.RUNTIME))
         assert answer(run) == steps
         pauses = [span for span in run.trace.spans if span.name == "paused"]
-        assert run.queue_ns == run.started_ns - run.queued_ns + sum(span.end_ns - span.start_ns for span in pauses)
+        assert run.queue_ns == run.started_ns - run.queued_ns + sum(span.duration_ns for span in pauses)
         assert run.queue_ns + run.compute_ns == run.ended_ns - run.queued_ns
         return len(pauses) > 1
 
