@@ -49,7 +49,7 @@ def test_two_servers_fill_one_cache_and_a_third_finds_it_damaged(cache):
     whole = {entry: entry.read_bytes() for entry in cache()}
     assert len(whole) > 3
     for index, (entry, data) in enumerate(whole.items()):
-        entry.write_bytes([b"", data[:-50], data[:200] + bytes(len(data) - 200)][index % 3])
+        entry.write_bytes([b"", data[:-20], data[: len(data) // 2].ljust(len(data), b"\0")][index % 3])
     with Server(MODEL) as third:
         assert_answers(third)
     assert cache() == list(whole)

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
-from foxfire.dtypes import Array
+from foxfire.dtypes import Array, numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.forking import import_module
 from foxfire.text.files import CONFIG, MODULE_WEIGHTS, MODULES, JsonObject, TextFiles, bad_file
@@ -22,7 +21,7 @@ _ACTIVATIONS: dict[str, VectorMap] = {
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "GELU": lambda x: x * import_module("scipy.special").ndtr(x),
 }
-_WEIGHT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_WEIGHT_TYPES = {"F64": 11, "F32": 1, "F16": 10, "BF16": 16}  # ONNX's codes for them.
 _POOLED = "sentence_embedding"
 
 
@@ -88,7 +87,7 @@ class _Weights:
             start = 8 + int.from_bytes(data[:8], "little")
             entry = json.loads(data[8:start])[key]
             first, last = entry["data_offsets"]
-            values = np.frombuffer(data[start + first : start + last], _WEIGHT_TYPES[entry["dtype"]])
+            values = np.frombuffer(data[start + first : start + last], numpy_type(_WEIGHT_TYPES[entry["dtype"]]))
             return values.reshape(entry["shape"]).astype(np.float32)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise bad_file(self._name, f"cannot read {key!r}: {type(error).__name__}: {error}") from None

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from foxfire.cache.sources import as_source
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.files import model_files
 from foxfire.graph.loader import load
@@ -97,6 +96,6 @@ def _check_graph(recipe: Recipe, check_file: Callable[[Path], Report]) -> tuple[
     try:
         if missing := [file for file in files if not file.exists()]:
             raise FoxfireError(Status.INVALID_MODEL, f"cannot read {str(missing[0])!r}: no such file")
-        return report, recipe.check(as_source(function))
+        return report, recipe.check(function)
     except FoxfireError as error:
         return replace(report, status=error.status, message=error.message) if report.ok else report, None

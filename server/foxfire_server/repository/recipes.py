@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from foxfire.cache.sources import ModelSource
+from foxfire.cache.sources import ModelSource, as_source
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function
 from foxfire.graph.outline import Outline, outline
@@ -37,8 +37,9 @@ class Recipe:
     ignored: tuple[str, ...]
     kind: Kind = Kind.ONNX
 
-    def check(self, model: ModelSource) -> Signature:
+    def check(self, given: Function | ModelSource) -> Signature:
         """Raises if the configuration, its labels or its warm-up do not fit the model, which needs no weights."""
+        model = as_source(given)
         try:
             function = model.fact(outline)
             signature = completion.describe(model, self.config, self.folder)
