@@ -74,10 +74,8 @@ class Assembly:
             http, metrics = listening.http_sockets(settings, stack, listen)
             if settings.allow_grpc:
                 self.grpc_address = self._grpc.start()
-            self.http_address, self.metrics_address = (
-                listening.address_of(http),
-                metrics and listening.address_of(metrics),
-            )
+            self.http_address = listening.address_of(http)
+            self.metrics_address = listening.address_of(metrics) if metrics else None
             # The main port comes last, so that it is the one whose connections the metrics count.
             for listener, protocols in ((metrics, [self._status]), (http, self._protocols)):
                 if listener:

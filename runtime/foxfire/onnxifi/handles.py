@@ -119,7 +119,8 @@ class HandleTable(Generic[ResourceT]):
     def _not_found(self) -> FoxfireError:
         cause = "it has been released, or is not a handle of that kind"
         if self._lifetime < math.inf:
-            cause = f"it was released, expired after {self._lifetime:g} s without use, or came from another server"
+            cause = f"it was released, expired after {self._lifetime:g} s without use, died with its worker"
+            cause += ", or came from another server"
         return FoxfireError(self._unknown, f"unknown {self._kind} handle: {cause}")
 
 

@@ -1,5 +1,6 @@
 """Loads, reloads and unloads the served models without dropping a request."""
 
+import gc
 import itertools
 import logging
 import secrets
@@ -8,12 +9,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from foxfire import system
 from foxfire.errors import FoxfireError, Status
-from foxfire.host.manager import HostManager, Run
+from foxfire.host.manager import HostManager, Network, Run
 from foxfire.host.running.run import RunTarget
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
@@ -228,13 +230,13 @@ class Repository:
             name: ModelRecord(tuple(each.versions), each.origin, {key: getattr(each, key) for key in _ADOPTED_MARKS})
             for name, each in entries
         }
-        return Snapshot(self.roots, models, self.unloaded_on_request)
+        return Snapshot(tuple(map(astuple, self.roots)), models, self.unloaded_on_request)
 
     def adopt(
         self, snapshot: Snapshot, upload_of: Callable[[str], Mapping[int, bytes]], stop: threading.Event
     ) -> Mismatches:
         """Serve what another repository does."""
-        self.roots, mismatches = snapshot.roots, Mismatches({}, {})
+        self.roots, mismatches = tuple(layout.Root(*each) for each in snapshot.roots), Mismatches({}, {})
         self._scan()
         for name in snapshot.models:
             if (origin := snapshot.origin(name)) is None or stop.is_set():
@@ -321,6 +323,9 @@ class Repository:
             log_failure(error, model=name)
             raise error.within(f"model {name!r}") from None
         entry.origin, entry.reason, self.unloaded_on_request = entry.last_read, "", False
+        if any(_was_compiled(model) for model in models):
+            gc.collect()  # The graph is full of cycles, and would keep a second copy of the weights for long.
+            system.return_free_memory()
         self._replace(entry, models)
         log("loaded", model=name, versions=" ".join(entry.versions), seconds=round(time.monotonic() - started, 2))
 
@@ -454,6 +459,11 @@ class Repository:
             self._unused.wait_for(lambda: not any(model.users for model in old.values()))
         self._retirement.add(old.values(), finish_sequences=bool(models))
         entry.state = "UNAVAILABLE"
+
+
+def _was_compiled(model: ServedModel) -> bool:
+    network = model.executor.target
+    return isinstance(network, Network) and network.cache_use.state == "stored"
 
 
 def _is_current(entry: _Entry) -> bool:

@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foxfire.errors import FoxfireError
-from foxfire_server.repository.layout import Root
 
 
 class Origin(NamedTuple):
@@ -29,8 +27,8 @@ class ModelRecord(NamedTuple):
 class Snapshot(NamedTuple):
     """`models` are in the order of their last changes, so that members come before their ensembles."""
 
-    roots: tuple[Root, ...] = ()
-    models: Mapping[str, ModelRecord] = MappingProxyType({})
+    roots: tuple[tuple[Any, ...], ...] = ()  # The fields of each, since its class would bring the runtime with it.
+    models: Mapping[str, ModelRecord] = {}  # Never changed.
     unloaded_on_request: bool = False
     lacking: tuple[str, ...] = ()
     obstacle: str | None = "the models are loading"

@@ -1,23 +1,12 @@
 """The numbers that the metrics and the status page show."""
 
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from foxfire.errors import FoxfireError, Status
 from foxfire_server.door.entrance import Door
-from foxfire_server.door.recent import Pace, SlowRequest
 from foxfire_server.repository.manager import Repository
-
-
-class Figures(NamedTuple):
-    """Of one version of a model. The slowest request comes first."""
-
-    answered: int = 0
-    failed: int = 0
-    waiting: int = 0
-    pace: Pace | None = None
-    slow: Sequence[SlowRequest] = ()
+from foxfire_server.status.figures import Figures
 
 
 class Measures:

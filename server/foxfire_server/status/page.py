@@ -13,8 +13,8 @@ from foxfire_server.repository.manager import Repository
 from foxfire_server.repository.served import ServedModel
 from foxfire_server.repository.signature import Tensor
 from foxfire_server.status.example import example_request
+from foxfire_server.status.figures import Figures
 from foxfire_server.status.markup import Markup, element, table
-from foxfire_server.status.measures import Figures
 
 _STYLE, _SCRIPT = (Markup((files(__package__) / name).read_text("utf-8")) for name in ("page.css", "page.js"))
 _MAX_ROWS = 32

@@ -138,8 +138,8 @@ class Crew:
                 try:
                     worker = self._replace(index)
                     break
-                except FoxfireError as error:
-                    cause = error.message
+                except (FoxfireError, OSError) as error:
+                    cause = str(error)
                     if not self._stopped.is_set():
                         log("worker not replaced", logging.ERROR, worker=index, error=cause)
             self.troubles.pop(index, None)
@@ -150,7 +150,7 @@ class Crew:
         worker = self._spawn(index)
         try:
             self._enlist(worker)
-        except FoxfireError:
+        except BaseException:
             worker.process.kill()
             worker.process.wait()
             raise

@@ -172,7 +172,8 @@ class Link:
         code, number, value = pickle.loads(self._receive(length))
         match _Kind(code):
             case _Kind.CALL:
-                self._dispatch(number, *value, descriptors[0] if descriptors else -1)
+                method, arguments = value
+                self._dispatch(number, method, arguments, descriptors[0] if descriptors else -1)
             case _Kind.CANCEL if caller := self._callers.get(number):
                 caller.leave()
             case _Kind.ANSWER if caller := self._callers.get(number):

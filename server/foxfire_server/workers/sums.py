@@ -10,7 +10,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from foxfire_server.door.entrance import Door
 from foxfire_server.door.recent import Pace
 from foxfire_server.repository.manager import Repository
-from foxfire_server.status.measures import Figures, Measures, slow_trace
+from foxfire_server.status.figures import Figures
+from foxfire_server.status.measures import Measures, slow_trace
 from foxfire_server.workers.link import Link
 from foxfire_server.workers.passing import Peers
 from foxfire_server.workers.tally import NO_MODEL, Counts, Report

@@ -15,6 +15,7 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.limits import LIMITS
 from foxfire.observers.settings import ObserverSettings
 from foxfire_server.door import listening
+from foxfire_server.door.budgets import stopping
 from foxfire_server.door.logs import log
 from foxfire_server.door.notices import log_listening, log_readiness
 from foxfire_server.onnxifi.settings import OnnxifiSettings
@@ -132,7 +133,7 @@ class Supervisor:
         self.grpc_address, self.http_address = listening.address_of(grpc), listening.address_of(http)
         sockets = {"grpc_port": grpc, "http_port": http, "metrics_port": metrics}
         ports = {name: each.getsockname()[1] for name, each in sockets.items() if each}
-        return dataclasses.replace(settings, **ports), metrics and listening.address_of(metrics)
+        return dataclasses.replace(settings, **ports), listening.address_of(metrics) if metrics else None
 
     def _build(self, workers: Sequence[WorkerProcess]) -> None:
         outcomes = [each.link.start("build", self._plan, each.index).outcome for each in workers]
@@ -147,7 +148,7 @@ class Supervisor:
     def _enlist(self, newcomers: Sequence[WorkerProcess]) -> None:
         with self._models.catching_up(newcomers), self._mirrored.catching_up(newcomers), self._readiness:
             if self._is_stopping:
-                return
+                raise stopping()
             for worker in newcomers:
                 for other in self._crew.serving():
                     _introduce(worker, other)

@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,6 +77,11 @@ def test_the_start_is_logged_once_and_the_memory_is_the_whole(server):
     assert [each["model"] for each in server.events("loaded")].count("digits") == 1
     assert server.metric("foxfire_device_memory_limit_bytes") == 1 << 30
     assert server.metric("foxfire_workers") == 2 and server.metric("foxfire_model_state", model="digits") == 1
+
+
+def test_the_parent_stays_without_the_runtime(server):
+    assert all(server.request("GET", path).status == 200 for path in ("/", "/metrics", "/v2/models/stats"))
+    assert not re.search("llvmlite|onnx_cpp2py|ml_dtypes", Path(f"/proc/{server.pid}/maps").read_text())
 
 
 def test_counts_are_summed(server, stubs, name):

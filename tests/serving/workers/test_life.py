@@ -59,7 +59,7 @@ def test_a_killed_worker_is_replaced_and_catches_up(tmp_path, shared_object, nam
             while server.worker_pids()[0] == pid:
                 assert np.array_equal(survivor.infer("affine", {"x": X})["z"], -X)
                 assert survivor.call("ServerReady").ready
-            with refused(Status.INVALID_GRAPH, "unknown graph handle"):
+            with refused(Status.INVALID_GRAPH, "unknown graph handle", "died with its worker"):
                 graph.run({"x": X})
             with stub_at(server, 0) as replacement:
                 assert replacement.statistics("digits").inference_count == len(IDS)
@@ -73,7 +73,7 @@ def test_a_killed_worker_is_replaced_and_catches_up(tmp_path, shared_object, nam
                     replacement.infer("unloaded", {"x": X})
                 assert server.events("request failed")[-1]["model"] == "unloaded"
                 replies = list(replacement.stream(digit(id, 2) for id in IDS))
-            outcomes = {"START flag" in each.error_message or number(each.infer_response) for each in replies}
+            outcomes = {"died with its worker" in each.error_message or number(each.infer_response) for each in replies}
             assert outcomes == {True, 12}
         assert "signal 9" in server.events("worker ended")[0]["cause"]
         written = b"".join(each.read_bytes() for each in scratch.rglob("*") if each.is_file())

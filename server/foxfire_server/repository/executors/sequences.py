@@ -116,7 +116,7 @@ class SequenceExecutor(Executor):
     def _find(self, mark: SequenceMark) -> OpenSequence:
         sequence = self._open.get(mark.id)
         if sequence is None or sequence.end_cause is not None:
-            unknown = f"it was not started, has ended, or was idle for {self._idle_seconds:g} s"
+            unknown = f"it was not started, has ended, was idle for {self._idle_seconds:g} s, or died with its worker"
             cause = f"{mark.id!r:.80} is not open: {unknown if sequence is None else sequence.end_cause}"
             raise self._refusal(f"must specify the START flag on the first request of the sequence; {cause}")
         return sequence
