@@ -18,23 +18,17 @@ PROGRAM = """
 import json, sys
 import numpy as np
 import foxfire
-{opening}
+session = foxfire.Session(sys.argv[1])
 outputs = session.run(None, dict(np.load(sys.argv[2])))
 print(json.dumps([[each.tolist() for each in outputs], list(sys.modules)]))
 """
 
 
-def started_warm(path, feed, folder, opening="session = foxfire.Session(sys.argv[1])"):
-    """The outputs of a new process, and the heavy modules that it has imported."""
-    np.savez(folder / "feed.npz", **feed)
-    printed = subprocess.check_output(
-        [sys.executable, "-c", PROGRAM.format(opening=opening), path, folder / "feed.npz"]
-    )
-    outputs, modules = json.loads(printed)
-    return outputs, [name for name in HEAVY if name in modules]
-
-
-def test_a_network(tmp_path):
+def test_a_new_process_answers_alike_without_the_heavy_modules(tmp_path):
     session = foxfire.Session(demo.MODEL)
     feed = {session.get_inputs()[0].name: demo.load_digits("held_out")[0][:3]}
-    assert started_warm(demo.MODEL, feed, tmp_path) == ([each.tolist() for each in session.run(None, feed)], [])
+    np.savez(tmp_path / "feed.npz", **feed)
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM, demo.MODEL, tmp_path / "feed.npz"])
+    outputs, modules = json.loads(printed)
+    assert outputs == [each.tolist() for each in session.run(None, feed)]
+    assert [name for name in HEAVY if name in modules] == []

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from foxfire.cache import folder
 from foxfire.cache.entries import FOLDER, MAX_ENTRIES
+from foxfire.cache.sources import ModelSource
 from foxfire.errors import FoxfireError, Status
 from foxfire.host.caching import CacheUse
 from foxfire.host.devices.spec import with_precision
-from foxfire.host.manager import HostManager
+from foxfire.host.manager import HostManager, Network
 from foxfire.limits import LIMITS
 from foxfire.onnxifi.quantized import find_scales
 from foxfire_server.repository import hub, text
@@ -46,11 +47,16 @@ def precompile(paths: Sequence[str], settings: ServerSettings) -> list[Outcome]:
     ):
         for device in host.devices:
             device.memory_bytes = max(device.memory_bytes // settings.workers, 1)
-        host.load_observers.append(lambda _, model: model.fact(find_scales))  # The ONNXIFI service asks this of each.
+        host.load_observers.append(_ask_as_onnxifi_does)
         outcomes = [_load(each, host, repository) for each in wanted]
     with suppress(OSError):  # A server would trim it sooner or later.
         FOLDER.trim(LIMITS.max_cache_bytes, MAX_ENTRIES)
     return [each._replace(fault=each.fault or _why_not_cached(each)) for each in outcomes]
+
+
+def _ask_as_onnxifi_does(_: Network, model: ModelSource) -> None:
+    """Without this answer in the cache, a server would parse the model after all."""
+    model.fact(find_scales)
 
 
 def _in_order_of_loading(found: dict[str, Finding], patterns: Sequence[str]) -> Iterator[Finding]:
