@@ -37,7 +37,7 @@ class Recipe:
     ignored: tuple[str, ...]
     kind: Kind = Kind.ONNX
 
-    def check(self, given: Function | ModelSource) -> Signature:
+    def check(self, given: "Function | ModelSource") -> Signature:
         """Raises if the configuration, its labels or its warm-up do not fit the model, which needs no weights."""
         model = as_source(given)
         try:
