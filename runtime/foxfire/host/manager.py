@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ MAX_QUEUE = 256
 MAX_HOST_QUEUE = 1024
 # The queue of a host whose callers wait for their results. Their number bounds it already.
 MAX_CALLERS = 1 << 16
+_WORTH_A_COLLECTION_BYTES = 4 << 20
 
 
 class HostManager:
@@ -140,6 +142,8 @@ class HostManager:
         finally:
             self._loading.discard(token)
         del built
+        if cache_use.state == "stored" and cache_use.file_bytes >= _WORTH_A_COLLECTION_BYTES:
+            gc.collect()  # The weights are mapped now, and only the cycles of a graph keep the copy that was stored.
         system.return_free_memory()
         return network
 
