@@ -28,7 +28,9 @@ BOTH_PORTS = pytest.mark.parametrize("protocol", ["grpc", "http"])
 
 
 class Ports:
-    """Both answer with `self.answer(message, visit)`, which claims that it may be quick."""
+    """Both answer with `self.answer(message, visit)`."""
+
+    seems_quick = True
 
     def __init__(self, stack):
         self.door = door = Door(ServerSettings(grpc_port=0))
@@ -36,9 +38,11 @@ class Ports:
         listener = listening.listen("127.0.0.1", 0, "--http-port")
         self.address = listener.getsockname()
         route = Route("POST", "/toy", Right.INFER, lambda ask: Answer([self.answer(ask.body, ask.visit)]))
-        stack.callback(HttpPort(door, [RouteSet("/toy", [route._replace(may_be_quick=True)])], listener, None).stop, 1)
+        routes = [route._replace(is_quick=lambda _: self.seems_quick)]
+        stack.callback(HttpPort(door, [RouteSet("/toy", routes)], listener, None).stop, 1)
         self.port = GrpcPort(door)
-        self.port.add(SERVICE, {"Toy": Unary(Right.INFER, lambda *asked: self.answer(*asked), may_be_quick=True)})
+        method = Unary(Right.INFER, lambda *asked: self.answer(*asked), is_quick=lambda _: self.seems_quick)
+        self.port.add(SERVICE, {"Toy": method})
         self.channel = stack.enter_context(grpc.insecure_channel(self.port.start()))
         self.call = self.channel.unary_unary(f"/{SERVICE.full_name}/Toy")
         stack.callback(lambda: self.port.stop(0)())
@@ -84,6 +88,20 @@ def test_one_thread_answers_quick_requests_until_one_steps_aside(protocol, ports
         assert ports.ask(protocol, b"thread") != first
         ports.go_on.set()
         assert held.result() == b"aside, hold"
+
+
+@BOTH_PORTS
+@pytest.mark.usefixtures("no_watch")
+@pytest.mark.parametrize(("seems_quick", "padding"), [(False, 0), (True, 1 << 17)], ids=["slow", "long"])
+def test_other_requests_leave_the_port_its_thread(protocol, ports, seems_quick, padding):
+    first, ports.seems_quick = ports.ask(protocol, b"thread"), seems_quick
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(ports.ask, protocol, bytes(padding) + b"hold")
+        ports.held.get(timeout=PATIENCE_SECONDS)
+        ports.seems_quick = True
+        assert ports.ask(protocol, b"thread") == first
+        ports.go_on.set()
+        assert held.result() == bytes(padding) + b"hold"
 
 
 @BOTH_PORTS

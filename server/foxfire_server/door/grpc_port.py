@@ -138,12 +138,12 @@ class Exchange:
 class Unary(NamedTuple):
     """One message each way. A method that needs no right is a probe, answered however busy the server is.
 
-    One that `may_be_quick` begins on the thread that polls, and calls `step_aside` if it finds that it is not.
+    A short message that `is_quick` is answered on the thread that polls, and any other on a thread of its own.
     """
 
     right: Right
     answer: Callable[[bytes, Visit], bytes]
-    may_be_quick: bool = False
+    is_quick: Callable[[bytes], bool] = lambda _: False
 
 
 class Receiving(NamedTuple):
@@ -229,7 +229,7 @@ class GrpcPort:
                 self._door.admit(visit, method.right)
                 if isinstance(method, Unary):  # It needs no thread until its message has come.
                     exchange.allow(self._message_seconds)
-                    return call.receive(functools.partial(_answer_message, method, exchange))
+                    return call.receive(functools.partial(self._on_message, method, call, exchange))
                 hand_over = self._door.threads.claim()
         except FoxfireError as refusal:
             return exchange.end(visit.fail(refusal))
@@ -237,25 +237,27 @@ class GrpcPort:
         visit.retain()  # If the client leaves, its place stays taken until its thread is free.
         hand_over(functools.partial(_serve, method, exchange))
 
+    def _on_message(self, method: Unary, call: Call, exchange: Exchange, received: bytes | None) -> None:
+        """Nothing watches the call yet, so it cannot have closed."""
+        hand_over = None
+        try:
+            message = exchange.take_only_message(received, is_probe=False)
+            if len(message) <= _QUICK_BYTES and method.is_quick(message):
+                self._server.poller.begin_work(on_relief=call.watch)
+            else:
+                hand_over = self._door.threads.claim()
+        except Exception as error:
+            return exchange.end(exchange.visit.fail(error))
+        exchange.visit.retain()
+        if hand_over is None:
+            _serve(method, exchange, message)
+        else:
+            call.watch()
+            hand_over(functools.partial(_serve, method, exchange, message))
 
-def _answer_message(method: Unary, exchange: Exchange, received: bytes | None) -> None:
-    """Nothing watches the call yet, so it cannot have closed."""
-    visit = exchange.visit
-    visit.retain()
-    try:
-        message = exchange.take_only_message(received, is_probe=False)
-        exchange.begin_work(message)
-        if not method.may_be_quick:
-            step_aside()
-        exchange.end_with(method.answer(message, visit))
-    except Exception as error:
-        exchange.end(visit.fail(error))
-    finally:
-        visit.release()
 
-
-def _serve(method: Method, exchange: Exchange) -> None:
-    """On a thread of the call's own."""
+def _serve(method: Method, exchange: Exchange, message: bytes | None = None) -> None:
+    """It releases the visit once. A probe comes without its `message`."""
     visit = exchange.visit
     try:
         exchange.enter()
@@ -264,7 +266,8 @@ def _serve(method: Method, exchange: Exchange) -> None:
         elif isinstance(method, Receiving):
             exchange.end_with(method.answer(exchange))
         else:
-            exchange.end_with(method.answer(exchange.receive_only_message(is_probe=True), visit))
+            message = exchange.receive_only_message(is_probe=True) if message is None else message
+            exchange.end_with(method.answer(message, visit))
     except Exception as error:
         exchange.end(visit.fail(error))
     finally:

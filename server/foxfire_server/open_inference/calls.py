@@ -14,7 +14,6 @@ from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
 from foxfire_server.door.codes import AnsweredAsInternalError
 from foxfire_server.door.entrance import Door
-from foxfire_server.door.polling import step_aside
 from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference.diagnostics import LogSettings, TraceSettings, TraceValues
 from foxfire_server.open_inference.inference import Inference
@@ -45,14 +44,16 @@ class OpenInferenceCalls:
         model = self.repository.acquire(request.model, request.version)
         try:
             visit.count_in(model.statistics, model.version)
-            # It waits here even behind other short runs. Were it to step aside for those, so would the next request
-            # for this one, and one hiccup would leave every request with a thread of its own for as long as they come.
-            is_quick = model.is_quick and not self._host.scheduler.has_work_older_than(_SHORT_RUN_NS)
-            if wait and not is_quick:
-                step_aside()
-            return Inference(model, request, self.door.regions, visit, wait or is_quick)
+            return Inference(model, request, self.door.regions, visit, wait or self._ends_soon(model))
         finally:
             self.repository.release(model)
+
+    def is_quick(self, name: str, version: str) -> bool:
+        """Whether an inference would probably end before another thread could have taken it."""
+        try:
+            return self._ends_soon(self.repository.find(name, version))
+        except FoxfireError:
+            return False
 
     def server_metadata(self) -> dict[str, Any]:
         extensions = [*_EXTENSIONS, *["system_shared_memory"] * self.door.regions.enabled]
@@ -152,6 +153,14 @@ class OpenInferenceCalls:
 
     def _unload(self, name: str, with_members: bool) -> None:
         self.repository.unload(name, with_members=with_members)
+
+    def _ends_soon(self, model: ServedModel) -> bool:
+        """Even behind other short runs.
+
+        Were a request to take a thread because of those, the next would because of this one, and one hiccup would give
+        every request a thread for as long as they come.
+        """
+        return model.is_quick and not self._host.scheduler.has_work_older_than(_SHORT_RUN_NS)
 
     def _check_control_mode(self) -> None:
         if (mode := self.door.settings.model_control_mode) in ("none", "poll"):

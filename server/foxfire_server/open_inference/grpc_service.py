@@ -32,7 +32,7 @@ class InferenceService:
 
     def add_to(self, port: GrpcPort) -> None:
         methods: dict[str, Method] = {name: _unary(name, call) for name, call in _simple_calls(self._calls).items()}
-        methods["ModelInfer"] = Unary(Right.INFER, self._infer, may_be_quick=True)
+        methods["ModelInfer"] = Unary(Right.INFER, self._infer, is_quick=self._is_quick)
         methods["ModelStreamInfer"] = Streaming(Right.INFER, self._stream)
         port.add(SERVICE, methods)
 
@@ -40,6 +40,10 @@ class InferenceService:
         """An idle stream would otherwise hold a stopping server for all of its grace."""
         for stream in self._streams.copy():
             stream.close(stopping())
+
+    def _is_quick(self, message: bytes) -> bool:
+        request = parse(messages.ModelInferRequest, message)
+        return self._calls.is_quick(request.model_name, request.model_version)
 
     def _infer(self, message: bytes, visit: Visit) -> bytes:
         request = grpc_codec.read_request(parse(messages.ModelInferRequest, message), visit)

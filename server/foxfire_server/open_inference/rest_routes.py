@@ -11,6 +11,7 @@ from foxfire_server.door.access import Right
 from foxfire_server.door.http.body import WINDOW_BITS
 from foxfire_server.door.http.json_body import member, parse_object
 from foxfire_server.door.http.routes import Answer, Ask, Route, RouteSet, json_answer
+from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference import rest_codec
 from foxfire_server.open_inference.calls import OpenInferenceCalls
 from foxfire_server.open_inference.rest_codec import JSON_LENGTH_HEADER
@@ -52,7 +53,7 @@ class _Routes:
             yield Route("GET", path, Right.INFER, _json(lambda _: calls.server_metadata()))
         yield Route("GET", "/v2/models/stats", Right.INFER, _of_model(calls.statistics))
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
-            yield Route("POST", f"{model}/infer", Right.INFER, self._infer, may_be_quick=True)
+            yield Route("POST", f"{model}/infer", Right.INFER, self._infer, is_quick=self._is_quick)
             yield Route("GET", model, Right.INFER, _of_model(calls.model_metadata))
             yield Route("GET", f"{model}/ready", Right.NONE, self._model_ready)
             yield Route("GET", f"{model}/config", Right.INFER, _of_model(self._config))
@@ -123,6 +124,9 @@ class _Routes:
 
     def _log_settings(self, method: str, ask: Ask) -> dict[str, Any]:
         return self._calls.log_settings.exchange(self._fields(ask) if method == "POST" else {})
+
+    def _is_quick(self, visit: Visit) -> bool:
+        return self._calls.is_quick(visit.model, visit.version)
 
     def _infer(self, ask: Ask) -> Answer:
         request, visit = self._read_request(ask), ask.visit

@@ -103,7 +103,7 @@ class ServedModel:
 
     @property
     def is_quick(self) -> bool:
-        """Whether its next run will probably end before another thread could have taken it."""
+        """Whether its runs are usually too short to be worth another thread."""
         return self.statistics.usual_compute_ns < _QUICK_NS and not self.queueing.max_delay
 
     @property

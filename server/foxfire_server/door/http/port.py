@@ -114,7 +114,7 @@ class HttpPort:
             if route.takes_place:
                 self._connections.begin_request(request.transport)
                 body = await BodyReader(self._door, request, visit).read()
-            if begins_here := route.may_be_quick and sum(map(len, body)) <= _QUICK_BODY_BYTES:
+            if begins_here := sum(map(len, body)) <= _QUICK_BODY_BYTES and route.is_quick(visit):
                 hand_over: Callable[[Work], None] = self._working.submit
             else:
                 hand_over = self._door.threads.claim() if route.takes_place else self._scrapes.submit

@@ -45,7 +45,7 @@ class Route(NamedTuple):
     """One that needs no right is a probe. It is answered on the port's own thread, so it must be quick and whole.
 
     One that does not `take_place` gets through when the server is full, as a scrape must. It has no body.
-    One that `may_be_quick` begins on the port's thread, and calls `step_aside` if it finds that it is not.
+    A request with a short body, whose visit `is_quick`, is answered on the port's thread.
     """
 
     method: str
@@ -53,7 +53,7 @@ class Route(NamedTuple):
     right: Right
     answer: Callable[[Ask], Answer | StreamedAnswer]
     takes_place: bool = True
-    may_be_quick: bool = False
+    is_quick: Callable[[Visit], bool] = lambda _: False
 
 
 # From an error and its HTTP status to the JSON value of the body.
