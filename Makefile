@@ -84,6 +84,7 @@ bench-costs: models ## Decoding, loading, memory, overheads, lookups and the int
 	$(FULL)/python -m benchmarks.products
 	$(FULL)/python -m benchmarks.costs
 	$(FULL)/python -m benchmarks.overhead
+	$(FULL)/python -m benchmarks.sharing
 	$(FULL)/python -m benchmarks.embeddings
 	$(FULL)/python -m benchmarks.interpreter
 	$(FULL)/python -m benchmarks.loading

@@ -1,10 +1,14 @@
 """How long a small request waits beside a long run, and what a run that nobody interrupts pays for giving way."""
 
+import contextlib
+import functools
 import itertools
 import random
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -20,9 +24,11 @@ from foxfire.host.manager import Batching, HostManager, Network
 from foxfire.passes import optimize
 from foxfire.text.decoding import Decoder
 from tests.support.host import layers, model_of, rows
+from tests.support.server import Server
 
 _WIDTH = 2048
 _PROMPT_TOKENS = 768
+_TRIPS = {"cpu": 10_000_000, "interpreter": 100_000}
 _LOOP = """g (float[1] x, int64 n) => (float[1] y) <bool go = {1}> {
     y = Loop(n, go, x) <body = b (int64 i, bool c, float[1] a) => (bool d, float[1] e) { d = Identity(c) e = Cos(a) }>
 }"""
@@ -61,7 +67,7 @@ def _same_model(host: HostManager) -> Case:
 
 
 def _loop(host: HostManager) -> Case:
-    network, trips = _add(host, model_of(_LOOP)), 10_000_000 if host.devices[0].spec.backend == "cpu" else 100_000
+    network, trips = _add(host, model_of(_LOOP)), _TRIPS[host.devices[0].spec.backend]
     return Case(lambda: _sample(network.run({"x": np.float32([1]), "n": np.array(trips)})["y"]))
 
 
@@ -76,14 +82,40 @@ def _prompt(host: HostManager) -> Case:
     return Case(long)
 
 
+@contextlib.contextmanager
+def _in_process(make: Callable[[HostManager], Case], backend: str, threads: int) -> Iterator[Case]:
+    with HostManager([backend], threads=threads) as host:
+        case, other, feed = make(host), _add(host, layers(1, 16)), {"x": rows(1, 16)}
+        yield Case(case.long, case.small or (lambda: other.run(feed)))
+
+
+@contextlib.contextmanager
+def _served_loop(backend: str, threads: int) -> Iterator[Case]:
+    def ask(name: str, trips: int) -> bytes:
+        x = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+        n = {"name": "n", "datatype": "INT64", "shape": [], "data": [trips]}
+        reply = server.request("POST", f"/v2/models/{name}/infer", {"inputs": [x, n]})
+        if reply.status != 200:
+            raise WrongAnswer(reply.body.decode())
+        return reply.body
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{name}.onnx") for name in ("long", "small")]
+        for path in paths:
+            onnx.save(model_of(_LOOP), path)
+        with Server(*paths, "--device", backend, "--threads", threads) as server:
+            yield Case(lambda: ask("long", _TRIPS[backend]), lambda: ask("small", 1))
+
+
 CASES = {
-    "product": ("cpu", _product),
-    "batch": ("cpu", _batch),
-    "same-model": ("cpu", _same_model),
-    "loop": ("cpu", _loop),
-    "prompt": ("cpu", _prompt),
-    "interpreted-product": ("interpreter", _product),
-    "interpreted-loop": ("interpreter", _loop),
+    "product": functools.partial(_in_process, _product, "cpu"),
+    "batch": functools.partial(_in_process, _batch, "cpu"),
+    "same-model": functools.partial(_in_process, _same_model, "cpu"),
+    "prompt": functools.partial(_in_process, _prompt, "cpu"),
+    "served-loop": functools.partial(_served_loop, "cpu"),
+    "interpreted-product": functools.partial(_in_process, _product, "interpreter"),
+    "interpreted-loop": functools.partial(_in_process, _loop, "interpreter"),
+    "served-interpreted-loop": functools.partial(_served_loop, "interpreter"),
 }
 
 
@@ -92,8 +124,9 @@ def _sample(value: object) -> bytes:
     return np.asarray(value).ravel()[::1009].tobytes()
 
 
-def _waits(case: Case, small: Callable[[], object], seconds: float) -> list[str]:
-    start = time.perf_counter()
+def _waits(case: Case, seconds: float) -> list[str]:
+    assert case.small is not None
+    small, start = case.small, time.perf_counter()
     expected = case.long()
     alone, end = time.perf_counter() - start, time.perf_counter() + seconds
     small()
@@ -119,10 +152,8 @@ def _waits(case: Case, small: Callable[[], object], seconds: float) -> list[str]
 
 def waiting(names: list[str], threads: int, seconds: float) -> Iterator[list[str]]:
     for name in names:
-        backend, make = CASES[name]
-        with HostManager([backend], threads=threads) as host:
-            case, other, feed = make(host), _add(host, layers(1, 16)), {"x": rows(1, 16)}
-            yield [name, *_waits(case, case.small or (lambda: other.run(feed)), seconds)]  # noqa: B023
+        with CASES[name](threads) as case:
+            yield [name, *_waits(case, seconds)]
 
 
 def undisturbed(threads: int) -> str:
@@ -144,7 +175,7 @@ def undisturbed(threads: int) -> str:
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1, type=click.Choice(CASES))
 @click.option("--threads", "-t", type=click.IntRange(1), default=2)
-@click.option("--seconds", type=float, default=1.5, help="For each case, at least.")
+@click.option("--seconds", type=float, default=1.0, help="For each case, at least.")
 def main(cases: list[str], threads: int, seconds: float) -> None:
     headings = ["long run", "alone, s", "small requests", "median, ms", "p99, ms", "target"]
     table = markdown_table(headings, list(waiting(cases or list(CASES), threads, seconds)))
