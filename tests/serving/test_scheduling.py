@@ -1,5 +1,6 @@
 """Batches, priorities, timeouts and reloads as clients see them, and the figures that report them."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,18 @@ import numpy as np
 import pytest
 
 from tests.serving import models
-from tests.serving.wire import Code, X, arrays_of, assert_refused, fails, json_request, occupied, request, spin_request
+from tests.serving.wire import (
+    Code,
+    X,
+    arrays_of,
+    assert_refused,
+    fails,
+    is_held,
+    json_request,
+    occupied,
+    request,
+    spin_request,
+)
 from tests.support.server import wait_until
 
 
@@ -168,3 +180,34 @@ def test_unload_lets_queued_requests_finish(server, stub, name):
         wait_until(lambda: not stub.call("ModelReady", name=name).ready)
         assert not unloading.done()
     assert np.array_equal(arrays_of(call.result())["z"], -X) and unloading.exception() is None
+
+
+def test_other_models_are_answered_beside_an_endless_run_of_a_model_that_was_quick(server, stub):
+    for _ in range(20):
+        stub.send(spin_request(1))
+    endless = stub.send.future(spin_request())
+    try:
+        wait_until(lambda: is_held(stub))
+        assert np.array_equal(stub.infer("affine", {"x": X})["z"], -X)
+        assert server.request("POST", "/v2/models/affine/infer", json_request({"x": X})).status == 200
+        assert not endless.done()
+    finally:
+        endless.cancel()
+
+
+def test_a_warm_up_goes_after_requests_of_any_priority(server, stub, name):
+    samples = {"n": {"data_type": "TYPE_INT64", "zero_data": True}}
+    samples["x"] = {"data_type": "TYPE_FP32", "dims": [1], "zero_data": True}
+    config = json.dumps({"model_warmup": [{"name": "first", "inputs": samples}]})
+    with ThreadPoolExecutor(1) as pool:
+        endless = stub.send.future(spin_request(priority=1000))
+        try:
+            wait_until(lambda: is_held(stub, priority=1001))
+            file = {"file:1/model.onnx": models.spin().SerializeToString()}
+            loading = pool.submit(stub.load, name, config=config, **file)
+            wait_until(lambda: loading.done() or server.metric("foxfire_host_queue_depth"))
+            wait_until(lambda: is_held(stub, priority=1001))  # A turn has passed.
+            assert not loading.done()
+        finally:
+            endless.cancel()
+    loading.result()

@@ -97,20 +97,26 @@ def spin_request(turns=FOREVER, **options):
     return request("spin", {"n": np.int64(turns), "x": np.ones(1, np.float32)}, **options)
 
 
+def is_held(stub, **options):
+    """Whether a run of `spin` keeps the next one waiting for 20 ms."""
+    try:
+        stub.send(spin_request(1, timeout=20_000, **options), timeout=PATIENCE_SECONDS)
+    except grpc.RpcError as error:
+        return "Request timeout expired" in error.details()
+    return False
+
+
 @contextmanager
 def occupied(server, stub):
     """The device is busy inside the block, so that whatever is less urgent waits in the queue."""
     call = stub.send.future(spin_request(priority=1))
     try:
 
-        def is_held():
+        def is_busy():
             assert not call.done(), call.exception()
-            try:
-                stub.send(spin_request(1, timeout=20_000), timeout=PATIENCE_SECONDS)
-            except grpc.RpcError as error:
-                return "Request timeout expired" in error.details()
+            return is_held(stub) and not server.metric("foxfire_host_queue_depth")
 
-        wait_until(lambda: is_held() and not server.metric("foxfire_host_queue_depth"), "the device to be busy")
+        wait_until(is_busy, "the device to be busy")
         yield call
     finally:
         call.cancel()

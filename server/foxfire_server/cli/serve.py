@@ -1,7 +1,6 @@
 """`foxfire serve`. Its options are the fields of the settings classes."""
 
 import dataclasses
-import gc
 import logging
 import queue
 import signal
@@ -18,6 +17,7 @@ from foxfire_server.cli import triton_flags
 from foxfire_server.cli.common import json_option, print_json, printable
 from foxfire_server.cli.fields import options_of, pick
 from foxfire_server.door import logs
+from foxfire_server.door.tuning import tune_python
 from foxfire_server.onnxifi.settings import OnnxifiSettings
 from foxfire_server.settings import ServerSettings
 
@@ -57,7 +57,7 @@ def command(ctx: click.Context, paths: tuple[str, ...], as_json: bool, **options
     if triton.ignored:
         logs.log("options ignored", logging.WARNING, options=" ".join(triton.ignored))
     server_class = _server_class(settings.workers)
-    gc.freeze()  # A full collection would otherwise walk every imported object, and stall all requests meanwhile.
+    tune_python()
     server = server_class(paths, settings, pick(OnnxifiSettings, options), pick(ObserverSettings, options))
     if triton.starts_untraced:
         server.change_trace_settings({"trace_level": ["OFF"]})

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from foxfire_server.door import logs
 from foxfire_server.door.entrance import Door
 from foxfire_server.door.grpc_port import GrpcPort
 from foxfire_server.door.http.routes import RouteSet
+from foxfire_server.door.tuning import tune_python
 from foxfire_server.open_inference import grpc_stream
 from foxfire_server.open_inference.calls import OpenInferenceCalls
 from foxfire_server.open_inference.diagnostics import LogSettings, TraceValues
@@ -37,7 +37,7 @@ class Worker(Assembly):
         settings = share_of(plan.settings, index)
         logs.configure(settings.log_level, settings.log_format, settings.log_file)
         _set_logs(plan.log_settings)
-        gc.freeze()
+        tune_python()
         self._parent, self._peers = parent, Peers(index, settings.workers)
         self.stopped = threading.Event()
         door = Door(settings)

@@ -25,7 +25,7 @@ MAX_PAUSED = 16
 # A request overtakes one of its own model and priority if it is this many times smaller, and that one has begun this
 # many turns ago. Otherwise both would end later, and batches would fall apart.
 _SMALLER = 8
-_OVERTAKE_AFTER_TURNS = 3
+_OVERTAKE_AFTER_TURNS = 2
 
 
 class _Change(NamedTuple):

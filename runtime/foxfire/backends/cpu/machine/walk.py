@@ -15,8 +15,10 @@ from foxfire.backends.cpu.machine.calls import Routine
 # A row of the step table: the kernel, its number of chunks, and the index of its first argument.
 STEP_WORDS = 3
 # A run's record, in words. FAULT becomes (step << 8) | code; TIMES is null or gets a time before and after each step.
-# From UNTAKEN on there is a range for each thread. All are empty, unless FIRST_STEP has begun and LEFT chunks to go.
-TABLE, STEPS, BUFFERS, SCRATCH, SCRATCH_STRIDE, CANCEL, PAUSE, TIMES, FAULT, FIRST_STEP, LEFT, UNTAKEN = range(12)
+TABLE, STEPS, BUFFERS, SCRATCH, SCRATCH_STRIDE, CANCEL, PAUSE, TIMES, FAULT, FIRST_STEP = range(10)
+# How many chunks of a step that has begun nobody has taken, and from UNTAKEN on their range for each thread. Every step
+# writes these, so they are a cache line away from what the workers read.
+LEFT, UNTAKEN = 16, 17
 # A pool's record, in bytes, with a cache line for each field that threads contend for.
 THREADS, STOP, CALLERS, OWNED, SLEEPERS, JOB, DONE, MUTEX, WAKE, RANGES = 0, 8, 64, 72, 128, 192, 256, 320, 448, 576
 LINE = 64
