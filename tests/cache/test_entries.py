@@ -1,6 +1,7 @@
 """What makes an entry stale, and what a cache in a bad state costs."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -11,13 +12,16 @@ import numpy as np
 import pytest
 
 import foxfire
-from foxfire import Session, Status
-from foxfire.cache import folder, keys
+from foxfire import Session, Status, progress
+from foxfire.cache import folder, keys, sources
 from foxfire.cache.entries import FOLDER
 from foxfire.cache.sources import model_source
+from foxfire.graph.outline import outline
+from foxfire.graph.protobuf.storage import File
 from foxfire.host import building
 from foxfire.host.manager import HostManager
 from foxfire.limits import LIMITS
+from foxfire.onnxifi.quantized import find_scales
 from tests.support.graphs import define, parse_model, refused
 from tests.support.host import PATIENCE
 
@@ -85,6 +89,26 @@ def test_a_file_that_changes_during_its_load_leaves_no_entry(save):
     assert load(path) == "stored"
 
 
+def test_a_change_that_no_time_shows_leaves_no_entry_after_an_earlier_check(save, monkeypatch):
+    monkeypatch.setattr(File, "was_touched", lambda _: False)
+    path = save(product())
+    source = model_source(path)
+    source.fact(outline)
+    overwrite(path, 1, 2)
+    with HostManager(threads=1) as host:
+        assert "changed" in host.add(source, name="m").cache_use.reason
+
+
+def test_a_further_fact_reads_neither_the_model_nor_foxfires_code_again(save, entries, monkeypatch):
+    source = model_source(save(product()))
+    source.fact(outline)
+    before = len(os.listdir(entries))
+    monkeypatch.setattr(sources, "_digest", lambda _: pytest.fail("the model was read"))
+    monkeypatch.setattr(keys, "_read_code", lambda _: pytest.fail("the code was read"))
+    source.fact(find_scales)
+    assert len(os.listdir(entries)) == before + 1
+
+
 def test_options_limits_libraries_and_code_are_in_the_key(save, monkeypatch):
     path = save(product())
     for options in ({}, {"threads": 2}, {"precision": "fast"}, {"plan": "replicated"}, {"devices": ["cpu:name=a"]}):
@@ -104,6 +128,9 @@ def test_the_digest_of_the_code_follows_every_source_file(tmp_path, monkeypatch)
         (tmp_path / "inner" / "module.py").write_text(text)
         digests.add(keys._read_code("foxfire"))
     assert len(digests) == 2
+    (tmp_path / "inner" / "table.npz").write_text("data")
+    assert keys._read_code("foxfire") not in digests
+    monkeypatch.setitem(sys.modules, "imported_after_the_upgrade", sys)
     assert not keys.is_installation_unchanged()
     assert any(f"numpy-{np.__version__}" in each for each in keys._read_versions())
 
@@ -205,6 +232,37 @@ def test_a_full_or_unwritable_cache_only_costs_time(save, entries, monkeypatch):
     assert largest(entries).stat().st_size < 4096
 
 
+def test_idle_entries_leave_half_of_a_small_disk_and_keep_no_new_one_out(save, entries, monkeypatch):
+    def disk(_):
+        free = 5_000_000 - sum(entry.stat().st_size for entry in entries.iterdir())
+        return os.statvfs_result((1, 1, 5_000_000, free, free, 0, 0, 0, 0, 255))
+
+    monkeypatch.setattr(os, "fstatvfs", disk)
+    paths = {weight: save(product(weight), f"{weight}.onnx") for weight in (1, 2, 3)}
+    assert [load(paths[each], each) for each in (1, 2, 3, 3)] == ["stored", "stored", "skipped", "skipped"]
+    for entry in entries.iterdir():
+        os.utime(entry, (1, 1))
+    assert [load(paths[each], each) for each in (2, 3, 3, 2)] == ["found", "skipped", "stored", "found"]
+
+
+def test_only_its_user_can_read_an_entry_in_a_folder_that_others_may_enter(save, entries):
+    entries.mkdir(0o755)
+    assert load(save(product())) == "stored"
+    assert {entry.stat().st_mode & 0o077 for entry in entries.iterdir()} == {0}
+
+
+def test_a_user_without_a_home_leaves_nothing_in_the_working_folder(save, tmp_path, monkeypatch):
+    path = save(product())
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FOXFIRE_CACHE_DIR", "~/cache")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert folder.root() == tmp_path / "home" / "cache"
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert load(path) == "skipped"
+    assert os.listdir(tmp_path) == [path.name]
+
+
 def test_the_entry_that_was_used_longest_ago_goes_and_its_model_runs_on(save, entries, monkeypatch):
     monkeypatch.setattr(LIMITS, "max_cache_bytes", 10 * WIDTH * WIDTH)
     paths = {weight: save(product(weight), f"{weight}.onnx") for weight in (1, 2, 3)}
@@ -234,7 +292,30 @@ def test_two_loads_at_once_compile_once(save, monkeypatch):
         assert sorted(threads.map(load, [path, path])) == ["found", "stored"]
 
 
-def test_a_load_does_not_wait_for_ever_for_another(save, monkeypatch):
+def test_loads_that_waited_in_vain_go_on_together(entries, monkeypatch):
+    all_wait, both_work = threading.Barrier(3, timeout=PATIENCE), threading.Barrier(2, timeout=PATIENCE)
+    waited = set()
+
+    def reach(_):
+        if threading.get_ident() not in waited:
+            waited.add(threading.get_ident())
+            all_wait.wait()
+
+    def work():
+        with FOLDER.turn("key"):
+            return both_work.wait()
+
+    monkeypatch.setattr(progress, "reach", reach)
+    with ThreadPoolExecutor(2) as threads:
+        with FOLDER.turn("key"):
+            works = [threads.submit(work) for _ in range(2)]
+            all_wait.wait()
+        assert {each.result() for each in works} == {0, 1}
+
+
+def test_a_load_says_that_it_waits_for_another_and_does_not_for_ever(save, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    caplog.set_level(logging.INFO, progress.LOGGER.name)
     path, build, states = save(product()), building.build, []
 
     def build_after_another_load(*arguments):
@@ -245,6 +326,7 @@ def test_a_load_does_not_wait_for_ever_for_another(save, monkeypatch):
 
     monkeypatch.setattr(building, "build", build_after_another_load)
     assert [load(path), *states, load(path)] == ["stored", "stored", "found"]
+    assert "waiting for another load" in caplog.text
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """An entry is one file: arrays, a pickle, where that starts, and a checksum of all these and of its key."""
 
 import contextlib
+import errno
 import itertools
 import logging
 import mmap
@@ -76,6 +77,9 @@ def write(key: str, value: object, shared: Shared, is_still_true: Callable[[], b
             FOLDER.trim(LIMITS.max_cache_bytes, MAX_ENTRIES)
     except Exception as error:
         _log.debug("an entry cannot be written: %r", error)
+        if getattr(error, "errno", None) == errno.ENOSPC:  # Or old entries would keep new ones out for ever.
+            with contextlib.suppress(OSError):
+                FOLDER.trim(LIMITS.max_cache_bytes, MAX_ENTRIES)
         raise NotStoredError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 

@@ -11,16 +11,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from foxfire import progress
+
 # A process waits so long for another that is making the same entry, and then makes it too.
 MAX_WAIT_SECONDS = 600.0
 _POLL_SECONDS = 0.02
-_ABANDONED_SECONDS = 3600
+_IDLE_SECONDS = 3600
 _DRAFT, _LOCK = ".draft", ".lock"
 
 
 def root() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FOXFIRE_CACHE_DIR") or Path(home, "foxfire", "kernels"))
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("FOXFIRE_CACHE_DIR") or Path(home, "foxfire", "kernels")))
 
 
 class Folder:
@@ -33,7 +35,9 @@ class Folder:
         self._kind = kind
 
     def path(self, user: int | None = None) -> Path:
-        return root() / f"{self._kind}-{os.geteuid() if user is None else user}"
+        if str(top := root()).startswith("~"):  # Or weights would go to a folder of that name, wherever it is run.
+            raise FileNotFoundError(errno.ENOENT, "there is no home folder; set FOXFIRE_CACHE_DIR")
+        return top / f"{self._kind}-{os.geteuid() if user is None else user}"
 
     def open(self, key: str) -> BinaryIO:
         try:
@@ -60,7 +64,7 @@ class Folder:
         name = f"{key}.{os.urandom(8).hex()}{_DRAFT}"
         with self._own() as folder:
             try:
-                with open(os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder), "w+b") as file:
+                with open(os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "w+b") as file:
                     yield file
                 os.replace(name, key, src_dir_fd=folder, dst_dir_fd=folder)
             finally:
@@ -69,7 +73,7 @@ class Folder:
 
     @contextlib.contextmanager
     def turn(self, key: str) -> Iterator[None]:
-        """Lets one process at a time make an entry, so that the others find it. It never fails."""
+        """Lets the first process make an entry while the others wait, so that they find it. It never fails."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 folder = stack.enter_context(self._own())
@@ -79,16 +83,22 @@ class Folder:
             yield
 
     def trim(self, max_bytes: int, max_count: float = math.inf) -> None:
-        """Remove what was used longest ago until the rest fits, and what a killed process has left."""
+        """Remove what was used longest ago until the rest fits, and what a killed process has left.
+
+        Idle entries must also fit in half of the room that the disk would have without this folder.
+        """
         with self._own() as folder:
             entries = []
             for name in os.listdir(folder):
                 with contextlib.suppress(FileNotFoundError):  # Others trim too.
                     entries.append((os.stat(name, dir_fd=folder), name))
+            disk = os.fstatvfs(folder)
+            fair_bytes = (disk.f_bavail * disk.f_frsize + sum(status.st_size for status, _ in entries)) // 2
             total = count = 0
             for status, name in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-                is_left = name.endswith((_DRAFT, _LOCK)) and time.time() - status.st_mtime > _ABANDONED_SECONDS
-                if is_left or total + status.st_size > max_bytes or count >= max_count:
+                is_idle = time.time() - status.st_mtime > _IDLE_SECONDS
+                is_in_the_way = name.endswith((_DRAFT, _LOCK)) or total + status.st_size > fair_bytes
+                if (is_idle and is_in_the_way) or total + status.st_size > max_bytes or count >= max_count:
                     with contextlib.suppress(OSError):
                         os.unlink(name, dir_fd=folder)
                 else:
@@ -117,11 +127,14 @@ def _check_owner(descriptor: int, user: int) -> os.stat_result:
 
 
 def _lock(descriptor: int) -> None:
-    deadline = time.monotonic() + MAX_WAIT_SECONDS
+    """Those who have waited go on together: an entry that could not be stored would have them compile one by one."""
+    deadline, kind = time.monotonic() + MAX_WAIT_SECONDS, fcntl.LOCK_EX
     while time.monotonic() < deadline:
         try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except BlockingIOError:
+            kind = fcntl.LOCK_SH
+            progress.reach("waiting for another load of it")
             time.sleep(_POLL_SECONDS)
 
 

@@ -100,12 +100,12 @@ def _code_of(package: str) -> str:
 
 
 def _read_code(package: str) -> str:
-    """Of a package's sources. One that has none to read, as in an archive, is told apart from all others."""
+    """Of a package's sources and data. One that has none to read, as in an archive, is told apart from all others."""
     top, digest, count = os.path.dirname(sys.modules[package].__file__ or ""), hashlib.sha256(), 0
     try:
         for folder, folders, names in os.walk(top):
             folders[:] = sorted(name for name in folders if name != "__pycache__")
-            for name in sorted(name for name in names if name.endswith(".py")):
+            for name in sorted(name for name in names if not name.startswith(".")):
                 with open(f"{folder}/{name}", "rb", buffering=0) as file:
                     source = file.read()
                 digest.update(os.fsencode(f"{folder[len(top) :]}/{name} {len(source)} ") + source)
@@ -133,8 +133,17 @@ def _read_versions() -> list[str]:
 
 _VERSIONS = _read_versions()
 _INSTALLATION = _code_of("foxfire"), _VERSIONS
+_checked_module_count = 0
 
 
 def is_installation_unchanged() -> bool:
-    """After an upgrade, a process that has been running computes with some of the old code and some of the new."""
-    return _read_versions() == _VERSIONS and all(_read_code(name) == code for name, code in [*_code.items()])
+    """After an upgrade, a process that has been running computes with some of the old code and some of the new.
+
+    The new gets in only by an import, so without one the last check still holds.
+    """
+    global _checked_module_count
+    if (count := len(sys.modules)) != _checked_module_count:
+        if _read_versions() != _VERSIONS or any(_read_code(name) != code for name, code in [*_code.items()]):
+            return False
+        _checked_module_count = count
+    return True

@@ -31,6 +31,8 @@ class _Contents:
         # By location. The model's own file has none.
         self.files: dict[str, File] = {}
         self._digests: dict[str, bytes] = {}
+        # How often each had been read when it was last found unchanged.
+        self._checked_reads: dict[str, int] = {}
 
     def key(self, load: Callable[[], object]) -> str | None:
         """Which data files a model names is an entry too. Without it, the model is loaded to find out."""
@@ -60,8 +62,12 @@ class _Contents:
 
     def is_unchanged(self) -> bool:
         """The times catch a change that was undone, and the digests one that was too quick for the times."""
-        files = self.files.items()
-        return all(_digest(file) == self._digests[name] and not file.was_touched() for name, file in files)
+        for name, file in self.files.items():
+            if file.read_count != self._checked_reads.get(name):
+                if _digest(file) != self._digests[name] or file.was_touched():
+                    return False
+                self._checked_reads[name] = file.read_count
+        return True
 
 
 def _digest(file: File) -> bytes:

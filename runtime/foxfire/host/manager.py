@@ -120,15 +120,15 @@ class HostManager:
         reserve = functools.partial(self._reserve, token)
 
         def build() -> BuiltModel:
-            with progress.compiling(name):
-                with importing():
-                    from foxfire.host import building
-                return building.build(source.value, self.devices, plan, carried, rows_first, reserve)
+            with importing():
+                from foxfire.host import building
+            return building.build(source.value, self.devices, plan, carried, rows_first, reserve)
 
         try:
             self._loading.add(token)
             options = parse_plan(plan), carried, rows_first
-            built, cache_use = find_or_build(source, self.devices, options, build, reserve)
+            with progress.compiling(name):
+                built, cache_use = find_or_build(source, self.devices, options, build, reserve)
             lane = built.start(name, batching, self._max_queue if max_queue is None else max_queue)
             network = Network(self, lane, built.report, cache_use)
             for observer in self.load_observers:

@@ -43,6 +43,7 @@ class File:
     def __init__(self, path: Path, *, keep_open: bool = True) -> None:
         self._path = path
         self._lock = threading.Lock()
+        self.read_count = 0
         stream = self._open()
         self._identity = _identity(stream)
         self.size, self._touched_ns = self._identity[0], os.fstat(stream.fileno()).st_ctime_ns
@@ -66,6 +67,7 @@ class File:
 
     @contextmanager
     def stream(self) -> Iterator[BinaryIO]:
+        self.read_count += 1
         with self._lock, self._opened() as stream:
             yield stream
 
@@ -82,6 +84,7 @@ class File:
 
     def read(self, offset: int, length: int) -> Array:
         """Takes no lock and moves no position, either of which the child of a fork would share."""
+        self.read_count += 1
         data, done = np.empty(length, np.uint8), 0
         with self._opened() as stream:
             while done < length and (count := os.preadv(stream.fileno(), [data[done:].data], offset + done)):
