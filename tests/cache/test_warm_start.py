@@ -28,7 +28,8 @@ print(json.dumps([[each.tolist() for each in outputs], list(sys.modules)]))
 """
 
 
-def test_a_new_process_answers_alike_without_the_heavy_modules(tmp_path):
+def test_a_new_process_answers_alike_without_the_heavy_modules(tmp_path, monkeypatch):
+    monkeypatch.setattr("foxfire.cache.keys.CUSTOM_OPERATORS", set())  # Those of other tests would change the key.
     session = foxfire.Session(demo.MODEL)
     feed = {session.get_inputs()[0].name: demo.load_digits("held_out")[0][:3]}
     np.savez(tmp_path / "feed.npz", **feed)
