@@ -68,7 +68,7 @@ def _same_model(host: HostManager) -> Case:
 
 def _loop(host: HostManager) -> Case:
     network, trips = _add(host, model_of(_LOOP)), _TRIPS[host.devices[0].spec.backend]
-    return Case(lambda: _sample(network.run({"x": np.float32([1]), "n": np.array(trips)})["y"]))
+    return Case(lambda: _sample(network.run({"x": np.ones(1, np.float32), "n": np.array(trips)})["y"]))
 
 
 def _prompt(host: HostManager) -> Case:

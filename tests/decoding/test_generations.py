@@ -9,11 +9,12 @@ import pytest
 
 from foxfire import FoxfireError, Status, Trace
 from foxfire.graph.loader import load
+from foxfire.host.running import sharing
 from foxfire.operators import record
 from foxfire.text.decoding import Decoder, Sampling
 from tests.support.decoders import CONTEXT, VOCABULARY, Oracle, prompt_of, tiny_decoder
 from tests.support.graphs import refused
-from tests.support.host import PATIENCE, wait_for
+from tests.support.host import PATIENCE, endless_loop, wait_for
 
 MODELS = {"packed": tiny_decoder("group query"), "carried": tiny_decoder(alibi=True)}
 TOKEN_BYTES = {"packed": 586, "carried": 3 * 512}  # 512, and what each kind leaves for its steps.
@@ -45,6 +46,27 @@ def runs_of(host):
     runs = []
     host.add_observer(lambda run: runs.append(run) if run.network.name == "tiny" else None)
     return runs
+
+
+@pytest.mark.slow
+@either_cache
+def test_a_long_prompt_gives_way_to_other_models_and_to_a_short_one(new_host, monkeypatch, kind):
+    monkeypatch.setattr(sharing, "TURN_NS", 100_000)
+    monkeypatch.setattr(sharing, "_OVERTAKE_AFTER_TURNS", 1)
+    host = new_host("cpu")
+    decoder, runs, random_tokens = decoder_on(host, kind), runs_of(host), random.Random(0)
+    host.add(load(endless_loop()), name="other").submit({"x": [1]})
+
+    def is_overtaken():
+        prompts = [random_tokens.choices(range(VOCABULARY), k=length) for length in (CONTEXT - 4, 2)]
+        runs.clear()
+        long = decoder.start(prompts[0], max_tokens=3)
+        wait_for(lambda: runs or decoder.network.lane.jobs)
+        short = decoder.start(prompts[1], max_tokens=3)
+        assert [list(long), list(short)] == [oracle(kind).greedy(prompt, 3) for prompt in prompts]
+        return any(a.started_ns < b.started_ns < b.ended_ns < a.ended_ns for a in runs for b in runs)
+
+    wait_for(is_overtaken)
 
 
 def test_generations_of_any_lengths_share_each_step(new_host, gate):

@@ -88,6 +88,23 @@ def test_ctrl_c_stops_a_run_on_another_thread(new_host, press_ctrl_c):
     assert run.wait(PATIENCE) and run.error.status == Status.CANCELLED
 
 
+@pytest.mark.parametrize("backend", ["cpu", "interpreter"])
+def test_ctrl_c_stops_a_paused_run(gate, new_host, press_ctrl_c, backend):
+    host = new_host(backend)
+    endless, gated, (device,) = host.add(load(endless_loop()), name="m"), gate.add_to(host), host.devices
+    run = endless.prepare(ONE)
+
+    def pause_it():
+        wait_for(lambda: run.started_ns)
+        gate.occupy(gated)
+        return True
+
+    with pytest.raises(KeyboardInterrupt):
+        press_ctrl_c(pause_it)
+        endless.execute(run)
+    assert (run.error.status, device.paused, len(device.busy)) == (Status.CANCELLED, set(), 1)
+
+
 def test_ctrl_c_stops_the_run_of_an_event(press_ctrl_c):
     graph = onnxifi.init_graph("", endless_loop().SerializeToString())
     event = onnxifi.set_io_and_run(graph, ONE)

@@ -232,7 +232,7 @@ def test_a_deadline_ends_a_paused_run(new_host, pause, backend):
     _, run = pause(host, timeout=PATIENCE)
     with host.scheduler.lock:
         run.expires_ns = run._deadline_ns = time.monotonic_ns()
-        host.scheduler._alarm.set(run.expires_ns)
+        host.scheduler._roster.alarm.set(run.expires_ns)
     assert run.wait(PATIENCE) and run.error.status == Status.DEADLINE_EXCEEDED
 
 
