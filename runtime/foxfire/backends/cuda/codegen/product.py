@@ -13,14 +13,13 @@ from foxfire.backends.cuda.codegen.blocks import power_of_two
 from foxfire.backends.cuda.codegen.formulas import Index, Region
 from foxfire.backends.cuda.codegen.writer import Writer
 from foxfire.backends.cuda.machine.calls import Call, Integer, Scratch, Tile, Values, ceil_div
+from foxfire.compiler.ir.formulas import ITEM_SIZES
 from foxfire.compiler.ir.terms import Term
 from foxfire.compiler.ir.views import View
 from foxfire.graph.symbolic import Dim, product, terms_of
 
 # The least side of a block that the tensor cores multiply.
 LEAST_SIDE = 16
-# What a step of the loop reads of each row: one line of the cache.
-_SLICE_BYTES = 128
 # Fewer steps would not pay for the trip through scratch memory.
 _LEAST_SHARED_STEPS = 4
 _MOST_SPLITS = 16
@@ -29,22 +28,20 @@ _BAND = 8
 
 
 class _Candidate(NamedTuple):
-    """The depth is split until there are about `fill` programs."""
+    """A step reads `slice_bytes` of each row, and the depth is split until there are about `fill` programs."""
 
     rows: int
     columns: int
     warps: int
     stages: int
-    fill: int
+    fill: int = 0
+    slice_bytes: int = 128
 
 
-_CANDIDATES = (
-    _Candidate(64, 64, 4, 3, 192),
-    _Candidate(128, 128, 8, 3, 0),
-    _Candidate(128, 64, 4, 3, 0),
-    _Candidate(32, 32, 4, 4, 256),
-    _Candidate(LEAST_SIDE, 64, 4, 4, 512),
-)
+_SMALL = _Candidate(64, 64, 4, 3, 192), _Candidate(32, 32, 4, 4, 256), _Candidate(LEAST_SIDE, 64, 4, 4, 512)
+_LARGE = _Candidate(128, 128, 8, 3), _Candidate(128, 64, 4, 3)
+# tf32x3 holds two halves of each operand and a second sum, with which those would run out of registers.
+_LARGE_IN_HALVES = _Candidate(128, 128, 8, 4, slice_bytes=64), _Candidate(128, 64, 8, 3)
 
 
 class Left(Protocol):
@@ -159,13 +156,15 @@ def _side(wanted: int, size: Dim) -> int:
 
 
 @functools.lru_cache(256)
-def _tiles(matrices: Dim, rows: Dim, columns: Dim, run: Dim, itemsize: int) -> tuple[Tile, ...]:
+def _tiles(matrices: Dim, rows: Dim, columns: Dim, run: Dim, itemsize: int, in_halves: bool) -> tuple[Tile, ...]:
     """Each takes a second or so to compile, so those are left out that no shape can suit."""
     tiles = []
-    for each in _CANDIDATES:
+    for each in (_SMALL[0], *(_LARGE_IN_HALVES if in_halves else _LARGE), *_SMALL[1:]):
         sides = {"ROWS": each.rows, "COLUMNS": _side(each.columns, columns)}
         warps = each.warps if sides["COLUMNS"] == each.columns else 4
-        tiles.append(Tile.of(warps, each.stages, **sides, DEPTH=_side(_SLICE_BYTES // itemsize, run), FILL=each.fill))
+        tiles.append(
+            Tile.of(warps, each.stages, **sides, DEPTH=_side(each.slice_bytes // itemsize, run), FILL=each.fill)
+        )
     if isinstance(matrices, int) and isinstance(rows, int) and isinstance(columns, int):
         sizes = {"matrices": matrices, "rows": rows, "columns": columns}
         tiles = [tile for tile in tiles if _suits(sizes | dict(tile.constants))] or tiles[:1]
@@ -203,4 +202,5 @@ def multiply(left: Left, right: View, term: Term, out: View, *, dtype: str, may_
         down = Index("row[:, None]", range(batch_rank, out.rank - 1), "is_row[:, None]")
         across = Index("column[None, :]", [out.rank - 1], "is_column[None, :]")
         Region(k, out.shape, [matrix, down, across]).store(term, out, "sums")
-    return k.call(_grid, _tiles(matrices, rows, columns, run, 4 if dtype == "float32" else 2), _suits)
+    in_halves = dtype == "float32" and not may_round
+    return k.call(_grid, _tiles(matrices, rows, columns, run, ITEM_SIZES[dtype], in_halves), _suits)
