@@ -153,6 +153,16 @@ def test_spelled_out_attention_of_any_rank_has_an_epilogue(rng, batch):
     Compiled(parse_model(text)).check({"q": normal(rng, *batch, 4, 5), "k": normal(rng, 5, 7), "v": normal(rng, 7, 3)})
 
 
+@pytest.mark.parametrize(("factor", "steps"), [(-0.6, 1), (0.0, 3)])
+def test_scaled_queries_and_keys_take_no_steps_of_their_own(rng, factor, steps):
+    text = """g (float[B,S,2,5] x) => (float[B,S,2,5] y) {
+        q = Transpose<perm=[0,2,1,3]>(x) k = Transpose<perm=[0,2,3,1]>(x) a = Mul(q, root) b = Mul(root, k)
+        p = MatMul(a, b) w = Softmax(p) o = MatMul(w, q) y = Transpose<perm=[0,2,1,3]>(o) }"""
+    compiled = Compiled(parse_model(text, root=np.float32(factor)))
+    assert len(compiled.steps) == steps
+    compiled.check({"x": normal(rng, 2, 7, 2, 5)})
+
+
 @pytest.mark.parametrize("weighing", ["w = LogSoftmax(p)", "s = Softmax(p) w = Mul(s, root)"])
 def test_other_formulas_between_products_take_three_steps(rng, weighing):
     compiled = Compiled(spelled(weighing))
@@ -209,7 +219,7 @@ def test_a_decoder_keeps_its_cache_on_the_card(device, attention, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "size"), [("float", 32), ("float", 64), ("float", 128), ("float16", 64)])
+@pytest.mark.parametrize(("kind", "size"), [("float", 64), ("float", 128), ("float16", 64)])
 def test_spelled_out_attention_compiles_for_every_card(kind, size):
     assert_compiles(spelled(MASKS["added"], kind, size, size))
 

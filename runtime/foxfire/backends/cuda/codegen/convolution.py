@@ -136,9 +136,8 @@ def _sum_of_taps(image: View, found: Window, weights: View | None, term: Term, o
     k.line(f"sums = tl.zeros([{blocks.dims}], tl.float32)")
     count = math.prod(taps)
     with k.block(f"for tap in {'tl.static_range' if count <= _MOST_UNROLLED_TAPS else 'range'}({count}):"):
-        reached = [
-            axis.reach(k, *at, is_transposed) for axis, *at in zip(axes, origins, _digits("tap", taps), strict=True)
-        ]
+        places = zip(axes, origins, _digits("tap", taps), strict=True)
+        reached = [axis.reach(k, origin, tap, is_transposed) for axis, origin, tap in places]
         offsets = [offset for offset, _ in reached] + ([f"tap * {k.stride(image, -1)}"] if is_transposed else [])
         mask = " & ".join([blocks.mask, *(each for _, inside in reached for each in inside)])
         value = f"tl.load({pixels} + ({' + '.join(offsets)}), mask={mask}, other=0.0).to(tl.float32)"

@@ -1,5 +1,6 @@
 """Two products with a formula along the rows between them: one step if that is attention, and three otherwise."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,12 @@ from foxfire.compiler.ir.attention import Attention, Batched
 from foxfire.compiler.ir.terms import Term, load, source
 from foxfire.compiler.ir.views import View
 from foxfire.compiler.lower.emitter import with_innermost
+from foxfire.compiler.lower.products import producer_of
 from foxfire.compiler.lower.site import Finish
+from foxfire.graph.function import small_constant
+
+# Both factors go to the queries, which must not vanish by it.
+_LEAST_SCALE = 2.0**-8
 
 
 class _Softmax(NamedTuple):
@@ -44,6 +50,18 @@ def _as_softmax(weights: Term) -> _Softmax | None:
     return None
 
 
+def _unscaled(site: CudaSite, index: int) -> tuple[View, float]:
+    """Exporters scale the queries and keys once they are split into heads. Left unread, those steps are dropped."""
+    scaling = producer_of(site, index, "Mul")
+    for value, other in itertools.permutations(scaling.inputs) if scaling else ():
+        factor = small_constant(other)
+        if value is None or value not in site.values.views or factor is None or factor.size != 1:
+            continue
+        if _LEAST_SCALE <= abs(factor.item()) <= 1 and site.values.shape(value) == site.shape(index):
+            return site.view_of(value), float(factor.item())
+    return site.view(index), 1.0
+
+
 def _by_head(view: View) -> View:
     """As [batch, head, ...], where only the batch may be of any length."""
     return view.split(0, view.shape[0], 1) if view.rank == 3 else view.pad_rank(before=4 - view.rank)
@@ -53,8 +71,9 @@ def _as_attention(first: CudaSite, softmax: _Softmax, second: CudaSite, finish: 
     """Everything is broadcast to the shape of the second product, in case a mask widens the scores."""
     *batch, length, value_size = second.out_shape
     size, key_count = first.shape(0)[-1], second.shape(0)[-1]
-    queries = first.view(0).broadcast_to((*batch, length, size))
-    keys = _by_head(first.view(1).broadcast_to((*batch, size, key_count))).permute((0, 1, 3, 2))
+    (queries, query_scale), (keys, key_scale) = _unscaled(first, 0), _unscaled(first, 1)
+    queries = queries.broadcast_to((*batch, length, size))
+    keys = _by_head(keys.broadcast_to((*batch, size, key_count))).permute((0, 1, 3, 2))
     values = _by_head(second.view(1).broadcast_to((*batch, key_count, value_size)))
     scores = softmax.scores.rearrange(lambda view: _by_head(view.broadcast_to((*batch, length, key_count))))
     # Laid out as the queries are, the heads can be joined without a copy.
@@ -65,7 +84,7 @@ def _as_attention(first: CudaSite, softmax: _Softmax, second: CudaSite, finish: 
         values,
         out,
         Batched(None, None),
-        scale=1.0,
+        scale=query_scale * key_scale,
         scores=scores,
         left=None,
         right=None,
