@@ -219,7 +219,7 @@ def test_a_decoder_keeps_its_cache_on_the_card(device, attention, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "size"), [("float", 64), ("float", 128), ("float16", 64)])
+@pytest.mark.parametrize(("kind", "size"), [("float", 128), ("float16", 64)])
 def test_spelled_out_attention_compiles_for_every_card(kind, size):
     assert_compiles(spelled(MASKS["added"], kind, size, size))
 

@@ -55,16 +55,15 @@ def test_every_tile(rng, shape):
     Compiled(model).check_every_tile(feed_of(1, 5, 7))
 
 
-def block(rng, channels, dtype=np.float32):
+def block(rng, channels, image="B,3,H,W"):
     """Of a mobile network: a stem, a depthwise layer and a residual one, and a transposed layer after it."""
-    kind = "float" if dtype == np.float32 else "float16"
-    text = f"""g ({kind}[B,3,H,W] x) => ({kind}[B,?,?,?] y) {{
+    text = f"""g (float[{image}] x) => (float[?,?,?,?] y) {{
         stem = Conv<pads=[1,1,1,1], strides=[2,2]>(x, few, bias) a = Relu(stem)
         apart = Conv<pads=[1,1,1,1], group={channels}>(a, each, bias) b = Sigmoid(apart)
         dense = Conv<pads=[1,1,1,1]>(b, full) added = Add(dense, a) c = Relu(added)
         y = ConvTranspose<strides=[2,2]>(c, up) }}"""
     shapes = {"few": (3, 3, 3), "bias": (), "each": (1, 3, 3), "full": (channels, 3, 3), "up": (2, 3, 3)}
-    return parse_model(text, **{name: normal(rng, channels, *shape, dtype=dtype) for name, shape in shapes.items()})
+    return parse_model(text, **{name: normal(rng, channels, *shape) for name, shape in shapes.items()})
 
 
 def test_epilogues_are_fused_and_channels_stay_last(rng):
@@ -98,4 +97,5 @@ def test_coordinates_past_int32_are_refused(rng):
 
 @pytest.mark.slow
 def test_the_kernels_compile_for_every_card(rng):
-    assert_compiles(block(rng, 128))
+    """A small image leaves few tiles. The whole networks have the others."""
+    assert_compiles(block(rng, 128, "1,3,8,8"))

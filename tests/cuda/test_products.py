@@ -1,10 +1,14 @@
 """Matrix products against the interpreter."""
 
+import subprocess
+
 import numpy as np
 import pytest
+import triton
 
-from foxfire.report import ROUNDED
-from tests.cuda.support import Compiled, assert_compiles
+from foxfire.backends.cuda.machine.binaries import binaries_of
+from foxfire.report import ROUNDED_TO_TF32
+from tests.cuda.support import Compiled, assert_compiles, programs_in
 from tests.support.cpu import normal, spoiled
 from tests.support.graphs import node_model, parse_model
 
@@ -98,7 +102,9 @@ def test_float16_weights_stay_narrow(rng):
 def test_only_fast_precision_rounds_and_it_says_so(rng, precision, arithmetic):
     compiled = Compiled(layer(rng, 37, 65), precision=precision)
     assert f'input_precision="{arithmetic}"' in compiled.steps[0].call.kernel.source
-    assert any(each.reason == ROUNDED for each in compiled.assessment.verdicts.values()) == (precision == "fast")
+    assert any(each.reason == ROUNDED_TO_TF32 for each in compiled.assessment.verdicts.values()) == (
+        precision == "fast"
+    )
     compiled.check(layer_feed(rng, 5, 37), 5e-3 if precision == "fast" else 1e-5)
 
 
@@ -114,3 +120,15 @@ def test_other_types_are_emulated(dtype):
 @pytest.mark.parametrize(("dtype", "precision"), [(np.float32, "exact"), (np.float32, "fast"), (np.float16, "exact")])
 def test_the_kernel_compiles_for_every_card(rng, dtype, precision):
     assert_compiles(layer(rng, 256, 256, dtype), precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", KINDS)
+def test_every_tile_uses_tensor_cores_and_wide_asynchronous_loads(rng, dtype, tmp_path):
+    for binary in binaries_of(programs_in(layer(rng, 256, 256, dtype)), 80, 1):
+        (path := tmp_path / "kernel.cubin").write_bytes(binary.image)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
+        copies = [line for line in code.splitlines() if "LDGSTS" in line]
+        assert "HMMA" in code
+        assert copies
+        assert all(".128" in line for line in copies)
