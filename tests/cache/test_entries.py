@@ -22,6 +22,7 @@ from foxfire.host import building
 from foxfire.host.manager import HostManager
 from foxfire.limits import LIMITS
 from foxfire.onnxifi.quantized import find_scales
+from tests.cpu import test_unplanned as unplanned
 from tests.support.graphs import define, parse_model, refused
 from tests.support.host import PATIENCE
 
@@ -50,6 +51,14 @@ def overwrite(path, old, new):
     status = path.stat()
     path.write_bytes(path.read_bytes().replace(np.float32(old).tobytes(), np.float32(new).tobytes()))
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def wait_for_a_later_time(path):
+    """The clock of files moves in steps of some milliseconds."""
+    probe = path.with_name("probe")
+    probe.touch()
+    while probe.stat().st_ctime_ns <= path.stat().st_ctime_ns:
+        probe.touch()
 
 
 def test_a_model_is_known_by_its_contents(save):
@@ -82,15 +91,31 @@ def test_a_file_that_changes_during_its_load_leaves_no_entry(save):
     path = save(product())
     source = model_source(path)
     assert source.key is not None
+    wait_for_a_later_time(path)
     overwrite(path, 1, 2)
-    with HostManager(threads=1) as host:
-        assert "changed" in host.add(source, name="m").cache_use.reason
+    with HostManager(threads=1) as host, refused(Status.INVALID_MODEL, "changed"):
+        host.add(source, name="m")
     overwrite(path, 2, 1)
     assert load(path) == "stored"
 
 
+def test_weights_that_a_run_reads_from_the_file_are_never_another_models(save):
+    path = save(unplanned.recurrent_model())
+    moved, data = path.with_name("moved.onnx"), path.read_bytes()
+    expected = Session(path).run(None, unplanned.UNPLANNED)
+    with Session(path) as session:
+        assert session._network.cache_use.state == "found"
+        status = path.rename(moved).stat()
+        np.testing.assert_equal(session.run(None, unplanned.UNPLANNED), expected)
+        wait_for_a_later_time(moved)
+        moved.write_bytes(flipped(data, len(data) // 2))
+        os.utime(moved, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with refused(Status.INVALID_MODEL, "changed while the model still needed it"):
+            session.run(None, unplanned.UNPLANNED)
+
+
 def test_a_change_that_no_time_shows_leaves_no_entry_after_an_earlier_check(save, monkeypatch):
-    monkeypatch.setattr(File, "was_touched", lambda _: False)
+    monkeypatch.setattr(File, "_last_touched_ns", lambda file: file._touched_ns)
     path = save(product())
     source = model_source(path)
     source.fact(outline)

@@ -1,6 +1,7 @@
 """Values that are worked out from a model only when they are needed, and whose keys are known without them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -71,7 +72,7 @@ class _Contents:
 
 
 def _digest(file: File) -> bytes:
-    return digest_in_chunks(file.size, file.read, sha256)
+    return file.digest(functools.partial(digest_in_chunks, digest=sha256))
 
 
 class Derivation(Generic[_Value]):

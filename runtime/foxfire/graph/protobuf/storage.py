@@ -5,7 +5,7 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, NamedTuple
@@ -37,6 +37,10 @@ class InMemory:
         return np.frombuffer(self._data, np.uint8, length, offset).copy()
 
 
+# Given a size and a `read(offset, length)`.
+Digester = Callable[[int, Callable[[int, int], Array]], bytes]
+
+
 class File:
     """A regular file. It is read and never mapped, so a later change to it cannot reach a loaded model."""
 
@@ -47,6 +51,8 @@ class File:
         stream = self._open()
         self._identity = _identity(stream)
         self.size, self._touched_ns = self._identity[0], os.fstat(stream.fileno()).st_ctime_ns
+        self._trusted_ns = self._touched_ns
+        self._first_digest: tuple[Digester, bytes] | None = None
         self._kept = stream if keep_open else None
         if keep_open:
             weakref.finalize(self, stream.close)
@@ -70,6 +76,7 @@ class File:
         self.read_count += 1
         with self._lock, self._opened() as stream:
             yield stream
+        self._check_contents()
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
@@ -77,7 +84,7 @@ class File:
         try:
             yield stream
             if _identity(stream) != self._identity:
-                raise FoxfireError(Status.INVALID_MODEL, f"{self._path.name!r} changed while the model still needed it")
+                raise self._changed()
         finally:
             if stream is not self._kept:
                 stream.close()
@@ -85,6 +92,11 @@ class File:
     def read(self, offset: int, length: int) -> Array:
         """Takes no lock and moves no position, either of which the child of a fork would share."""
         self.read_count += 1
+        data = self._read(offset, length)
+        self._check_contents()
+        return data
+
+    def _read(self, offset: int, length: int) -> Array:
         data, done = np.empty(length, np.uint8), 0
         with self._opened() as stream:
             while done < length and (count := os.preadv(stream.fileno(), [data[done:].data], offset + done)):
@@ -93,8 +105,28 @@ class File:
 
     def was_touched(self) -> bool:
         """Since it was opened, by a time that no program can set back. Renaming it counts too."""
+        return self._last_touched_ns() != self._touched_ns
+
+    def digest(self, digester: Digester) -> bytes:
+        """From the first one on, reads also notice a write that kept the file's size and set its time back."""
+        digest = digester(self.size, self._read)
+        self._first_digest = self._first_digest or (digester, digest)
+        return digest
+
+    def _check_contents(self) -> None:
+        """A touch alone proves nothing: a file that was renamed, replaced or deleted still serves."""
+        if self._first_digest is not None and (touched_ns := self._last_touched_ns()) != self._trusted_ns:
+            digester, digest = self._first_digest
+            if digester(self.size, self._read) != digest:
+                raise self._changed()
+            self._trusted_ns = touched_ns
+
+    def _last_touched_ns(self) -> int:
         with self._opened() as stream:
-            return os.fstat(stream.fileno()).st_ctime_ns != self._touched_ns
+            return os.fstat(stream.fileno()).st_ctime_ns
+
+    def _changed(self) -> FoxfireError:
+        return FoxfireError(Status.INVALID_MODEL, f"{self._path.name!r} changed while the model still needed it")
 
 
 def _identity(stream: BinaryIO) -> tuple[int, int, int]:
