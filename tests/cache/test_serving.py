@@ -42,6 +42,14 @@ def test_a_repository_starts_again_without_parsing_a_model(tmp_path, entries, mo
     assert served() == expected
 
 
+def test_a_small_model_costs_no_full_collection(tmp_path, entries, monkeypatch):
+    save_folder(tmp_path / "affine", {1: affine()})
+    monkeypatch.setattr("gc.collect", lambda: pytest.fail("it collected"))
+    with HostManager() as host:
+        Repository(host, [Root(tmp_path)], ServerSettings()).load("affine")
+        assert [network.cache_use.state for network in host.networks] == ["stored"]
+
+
 def test_an_upload_is_not_stored(tmp_path, entries):
     with HostManager() as host:
         repository = Repository(host, [Root(tmp_path)], ServerSettings(allow_uploads=True))

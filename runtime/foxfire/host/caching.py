@@ -14,6 +14,8 @@ from foxfire.host.built import BuiltModel
 from foxfire.host.devices.device import DeviceManager
 from foxfire.limits import LIMITS
 
+_WORTH_A_COLLECTION_BYTES = 4 << 20
+
 
 class CacheUse(NamedTuple):
     """What the cache did for a load: the size of the model's entry, or else the `reason` why it has none."""
@@ -22,6 +24,11 @@ class CacheUse(NamedTuple):
     file_bytes: int = 0
     reason: str = ""
     key: str = ""
+
+    @property
+    def is_worth_a_collection(self) -> bool:
+        """Whether the compile left a large copy of the weights. A full collection stops every thread for long."""
+        return self.state == "stored" and self.file_bytes >= _WORTH_A_COLLECTION_BYTES
 
     def is_kept(self) -> bool:
         """Whether the entry is there now."""

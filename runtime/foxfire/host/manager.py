@@ -37,7 +37,6 @@ MAX_QUEUE = 256
 MAX_HOST_QUEUE = 1024
 # The queue of a host whose callers wait for their results. Their number bounds it already.
 MAX_CALLERS = 1 << 16
-_WORTH_A_COLLECTION_BYTES = 4 << 20
 
 
 class HostManager:
@@ -142,7 +141,7 @@ class HostManager:
         finally:
             self._loading.discard(token)
         del built
-        if cache_use.state == "stored" and cache_use.file_bytes >= _WORTH_A_COLLECTION_BYTES:
+        if cache_use.is_worth_a_collection:
             gc.collect()  # The weights are mapped now, and only the cycles of a graph keep the copy that was stored.
         system.return_free_memory()
         return network

@@ -323,7 +323,7 @@ class Repository:
             log_failure(error, model=name)
             raise error.within(f"model {name!r}") from None
         entry.origin, entry.reason, self.unloaded_on_request = entry.last_read, "", False
-        if any(_was_compiled(model) for model in models):
+        if any(_left_a_copy(model) for model in models):
             gc.collect()  # The graph is full of cycles, and would keep a second copy of the weights for long.
             system.return_free_memory()
         self._replace(entry, models)
@@ -461,9 +461,9 @@ class Repository:
         entry.state = "UNAVAILABLE"
 
 
-def _was_compiled(model: ServedModel) -> bool:
+def _left_a_copy(model: ServedModel) -> bool:
     network = model.executor.target
-    return isinstance(network, Network) and network.cache_use.state == "stored"
+    return isinstance(network, Network) and network.cache_use.is_worth_a_collection
 
 
 def _is_current(entry: _Entry) -> bool:
