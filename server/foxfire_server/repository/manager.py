@@ -23,7 +23,7 @@ from foxfire_server.repository import layout
 from foxfire_server.repository.config import Kind
 from foxfire_server.repository.executors.wiring import member_names, members_first
 from foxfire_server.repository.model import build
-from foxfire_server.repository.recipes import Recipe, read_recipes, unreadable
+from foxfire_server.repository.recipes import Recipe, pack_ensemble, read_recipes, unpack_ensemble, unreadable
 from foxfire_server.repository.retirement import Retirement
 from foxfire_server.repository.served import ServedModel
 from foxfire_server.repository.snapshot import Mismatches, ModelRecord, Origin, Snapshot
@@ -226,10 +226,7 @@ class Repository:
 
     def snapshot(self) -> Snapshot:
         entries = sorted(self._entries.copy().items(), key=lambda item: item[1].changes)
-        models = {
-            name: ModelRecord(tuple(each.versions), each.origin, {key: getattr(each, key) for key in _ADOPTED_MARKS})
-            for name, each in entries
-        }
+        models = {name: _record_of(each) for name, each in entries}
         return Snapshot(tuple(map(astuple, self.roots)), models, self.unloaded_on_request)
 
     def adopt(
@@ -255,7 +252,11 @@ class Repository:
                 with self._changing(name):
                     self._unload(name, entry)
             if record := snapshot.models.get(name):
-                entry.wanted = bool(record.marks["wanted"])
+                entry.wanted, entry.last_read = bool(record.marks["wanted"]), record.last_read
+                entry.ensemble = [unpack_ensemble(*each) for each in record.ensemble]
+        for entry in self._entries.copy().values():
+            if not entry.versions:  # Only the other repository brings an ensemble back.
+                entry.members_tried = self._changes_of_members(entry)
         self._follow_members()
         for name in snapshot.models.keys() & self._entries.copy().keys():
             with suppress(KeyError):  # A scan has just dropped it.
@@ -464,6 +465,12 @@ class Repository:
 def _left_a_copy(model: ServedModel) -> bool:
     network = model.executor.target
     return isinstance(network, Network) and network.cache_use.is_worth_a_collection
+
+
+def _record_of(entry: _Entry) -> ModelRecord:
+    marks = {key: getattr(entry, key) for key in _ADOPTED_MARKS}
+    ensemble = tuple(map(pack_ensemble, entry.ensemble))
+    return ModelRecord(tuple(entry.versions), entry.origin, marks, ensemble, entry.last_read)
 
 
 def _is_current(entry: _Entry) -> bool:

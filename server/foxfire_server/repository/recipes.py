@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foxfire.cache.sources import ModelSource, as_source
 from foxfire.errors import FoxfireError, Status
@@ -80,6 +80,15 @@ class Recipe:
 
 def _binder_of_callers(function: Function, pairs: Sequence[Carried]) -> Binder:
     return carry(function, pairs).binder
+
+
+def pack_ensemble(recipe: Recipe) -> tuple[Any, ...]:
+    """For another process, since a configuration cannot be pickled. An ensemble reads no source."""
+    return recipe.name, recipe.version, recipe.config.SerializeToString(deterministic=True), recipe.folder
+
+
+def unpack_ensemble(name: str, version: int, config: bytes, folder: Path | None) -> Recipe:
+    return Recipe(name, version, b"", messages.ModelConfig.FromString(config), folder, (), Kind.ENSEMBLE)
 
 
 class Finding(NamedTuple):

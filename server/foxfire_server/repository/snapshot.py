@@ -17,11 +17,16 @@ class Origin(NamedTuple):
 
 
 class ModelRecord(NamedTuple):
-    """It is served if it has `versions`. `marks` are the attributes of its entry that are adopted as they are."""
+    """It is served if it has `versions`. `marks` are the attributes of its entry that are adopted as they are.
+
+    `ensemble` holds the packed recipes from which it is built again when a member changes, even if they failed to load.
+    """
 
     versions: tuple[str, ...]
     origin: Origin | None
     marks: Mapping[str, object]
+    ensemble: tuple[tuple[Any, ...], ...]
+    last_read: Origin | None
 
 
 class Snapshot(NamedTuple):

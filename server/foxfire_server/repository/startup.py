@@ -58,7 +58,9 @@ class Startup:
     def adopt(
         self, snapshot: Snapshot, upload_of: Callable[[str], Mapping[int, bytes]], stop: threading.Event
     ) -> Mismatches:
-        """Instead of `load`, in a worker that follows another."""
+        """Instead of `load`, in a worker that follows another. Only its first loads end early on `stop`."""
+        if self._loaded:  # It serves during a drain, and must give the same answers as the others.
+            stop = threading.Event()
         self._lacking, self._loaded = list(snapshot.lacking), True
         return self._repository.adopt(snapshot, upload_of, stop)
 

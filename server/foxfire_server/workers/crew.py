@@ -90,9 +90,13 @@ class Crew:
             self._may_replace.set()
             return list(self._workers.values())
 
-    def serving(self) -> list[WorkerProcess]:
+    def joined(self) -> list[WorkerProcess]:
+        """With those that are leaving."""
         workers = [worker for _, worker in sorted(self._workers.copy().items())]
-        return [each for each in workers if each.joined_at and not each.is_leaving and not each.link.closed.done()]
+        return [each for each in workers if each.joined_at and not each.link.closed.done()]
+
+    def serving(self) -> list[WorkerProcess]:
+        return [each for each in self.joined() if not each.is_leaving]
 
     def let_leave(self, index: int) -> None:
         self._workers[index].is_leaving = True

@@ -9,6 +9,7 @@ import queue
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from enum import Enum, auto
@@ -64,6 +65,7 @@ class Caller:
         self._send, self.descriptor = send, descriptor
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.gone: Future[None] = Future()  # Done when the call is cancelled, or its process has ended.
+        self.answered = threading.Event()
 
     def tell(self, question: Any) -> None:
         self._send(_Kind.QUESTION, (question,))
@@ -96,7 +98,7 @@ class Link:
         self._is_open = True
         self._calls: dict[int, Call] = {}
         self._callers: dict[int, Caller] = {}
-        self._outbox: queue.SimpleQueue[tuple[bytes, list[int]] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[bytes, list[int]] | threading.Event | None] = queue.SimpleQueue()
         for work in (self._read, self._write):
             threading.Thread(target=work, name="foxfire-link", daemon=True).start()
 
@@ -119,6 +121,16 @@ class Link:
     def call(self, method: str, *arguments: Any, descriptor: int | None = None) -> Any:
         return self.start(method, *arguments, descriptor=descriptor).outcome.result()
 
+    def finish_calls(self, deadline: float) -> None:
+        """Wait until the calls that the other side has made so far are answered, and the answers have left."""
+        for caller in self._callers.copy().values():
+            caller.answered.wait(max(deadline - time.monotonic(), 0))
+        with self._lock:
+            if not self._is_open:
+                return
+            self._outbox.put(written := threading.Event())
+        written.wait(max(deadline - time.monotonic(), 0))
+
     def _lost(self) -> LinkLostError:
         return LinkLostError(Status.BACKEND_UNAVAILABLE, self._loss)
 
@@ -136,6 +148,9 @@ class Link:
     def _write_next(self) -> bool:
         if (message := self._outbox.get()) is None:
             return False
+        if isinstance(message, threading.Event):
+            message.set()
+            return True
         data, descriptors = message
         try:
             length = _LENGTH.pack(len(data))
@@ -201,7 +216,7 @@ class Link:
             except Exception as error:
                 self._send(_Kind.RAISE, number, _told(error, method))
             finally:
-                del self._callers[number]
+                self._callers.pop(number).answered.set()
 
         try:
             hand_over = _THREADS.claim()

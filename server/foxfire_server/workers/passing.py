@@ -44,6 +44,10 @@ class Peers:
             raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"worker {index}, which owns {owned}, {cause}; try later")
         return link
 
+    def finish_calls(self, deadline: float) -> None:
+        for link in self._links.copy().values():
+            link.finish_calls(deadline)
+
     def owner_of_sequence(self, id: object) -> int:
         """Whatever the model, so that an ensemble finds the sequence in its members."""
         text = str(int(id) if isinstance(id, float) and id.is_integer() else id)  # JSON's 7.0 is 7.

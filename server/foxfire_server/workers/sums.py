@@ -26,10 +26,15 @@ class Sums(Measures):
     def __init__(self, door: Door, repository: Repository, parent: Link, peers: Peers) -> None:
         super().__init__(door, repository)
         self._parent, self._peers = parent, peers
+        self._topics = {"metrics": self._own_metrics, "statistics": self._own_statistics, "figures": self._own_figures}
 
     def report(self, topic: str) -> Report:
-        reporters = {"metrics": self._own_metrics, "statistics": self._own_statistics, "figures": self._own_figures}
-        return reporters[topic]()
+        return self._topics[topic]()
+
+    def hand_in(self) -> None:
+        """Before this worker leaves, so that the tally keeps all that it has counted."""
+        for topic in self._topics:
+            self._parent.call("gather", topic)
 
     # Statistics
 

@@ -40,11 +40,14 @@ class Tally:
         """The sum of the counts, and each worker's `present`."""
         with self._lock:
             latest, present = self._latest.setdefault(topic, {}), {}
-            outcomes = {worker: worker.link.start("report", topic).outcome for worker in self._crew.serving()}
+            outcomes = {worker: worker.link.start("report", topic).outcome for worker in self._crew.joined()}
             wait(outcomes.values(), REPORT_SECONDS)
             for worker, outcome in outcomes.items():
                 if outcome.done() and outcome.exception() is None:
-                    latest[worker], present[worker.index] = outcome.result()
+                    report = outcome.result()
+                    latest[worker] = report.counts
+                    if not worker.is_leaving:
+                        present[worker.index] = report.present
             for ended in [each for each in latest if each is not None and each.link.closed.done()]:
                 latest[None] = add(latest.get(None, {}), latest.pop(ended))
             total: Counts = {}

@@ -72,8 +72,11 @@ class Worker(Assembly):
         """Finish what was accepted, and leave the rest to the others."""
         self._parent.call("leave", self._peers.index)
         deadline = time.monotonic() + self.door.settings.grace_seconds
-        for step in (self.refuse_new_work, self.finish_requests, self.close):
+        for step in (self.refuse_new_work, self.finish_requests):
             step(max(deadline - time.monotonic(), 0))
+        self._peers.finish_calls(deadline)  # The requests of another worker's stream hold no place here.
+        self._sums.hand_in()
+        self.close(max(deadline - time.monotonic(), 0))
 
     # The parts in which it differs from a lone server
 
