@@ -269,11 +269,12 @@ class Repository:
         self._load(name, config, None)
         self._follow_members()
 
-    def withdraw(self, name: str, reason: str) -> None:
+    def withdraw(self, name: str, reason: str, *, at_start: bool) -> None:
         """Unload a model that is still wanted, as if its load had failed."""
         with self._changing(name) as entry:
             self.unloaded_on_request, entry.ensemble = False, ()
             self._unload(name, entry, reason)
+            entry.failed_at_start = at_start
         self._follow_members()
 
     def _load_with_members(self, name: str, config: str | None, files: Mapping[int, bytes] | None) -> None:

@@ -29,9 +29,7 @@ class Startup:
         """Raises for a fault if `exit_on_error` says so or, without it, if nothing is served or watched for."""
         faults = [fault for path in self._paths if not stop.is_set() and (fault := self._add(path))]
         faults += self._repository.load_wanted(stop)
-        watched = self._settings.watch and self._repository.roots
-        is_hopeless = not self._repository.serving() and not watched
-        if faults and (is_hopeless if self._settings.exit_on_error is None else self._settings.exit_on_error):
+        if faults and self._exits_on_error():
             raise faults[0]
         if self._asks_for_models:
             self._warn_of_absent_models()
@@ -63,6 +61,17 @@ class Startup:
             stop = threading.Event()
         self._lacking, self._loaded = list(snapshot.lacking), True
         return self._repository.adopt(snapshot, upload_of, stop)
+
+    def withdraw(self, name: str, fault: FoxfireError, at_start: bool) -> None:
+        """A model that another worker cannot load. At the start this raises if `load` would have."""
+        self._repository.withdraw(name, fault.message, at_start=at_start)
+        if at_start and self._exits_on_error():
+            raise fault
+
+    def _exits_on_error(self) -> bool:
+        if self._settings.exit_on_error is not None:
+            return self._settings.exit_on_error
+        return not self._repository.serving() and not (self._settings.watch and self._repository.roots)
 
     def _add(self, text: str) -> FoxfireError | None:
         """Give the repository one more root, or log and return the reason why it holds nothing."""

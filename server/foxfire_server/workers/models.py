@@ -45,24 +45,27 @@ class SharedModels:
         return self._uploads[name]
 
     @contextmanager
-    def catching_up(self, newcomers: Sequence[WorkerProcess]) -> Iterator[None]:
-        """Nothing changes during the block, in which they must join. Raises if one lacks a model that others serve."""
+    def catching_up(self, newcomers: Sequence[WorkerProcess], *, at_start: bool) -> Iterator[None]:
+        """Nothing changes during the block, in which they must join.
+
+        Raises if a replacement lacks a model that others serve. At the start, such a model has failed to load.
+        """
         with self._lock:
             outcomes = [each.link.start("adopt", self.snapshot).outcome for each in newcomers]
             mismatches: list[Mismatches] = [each.result() for each in outcomes]
-            is_alone = not self._crew.serving()
-            if not is_alone and (faults := [fault for each in mismatches for fault in each.failed.values()]):
+            faults = [fault for each in mismatches for fault in each.failed.values()]
+            if faults and not at_start and self._crew.serving():
                 raise faults[0]
             yield
             if any(each.failed or each.stale for each in mismatches):
-                self._spread()
+                self._spread(at_start)
 
     def _lead(self, method: str, *arguments: Any) -> FoxfireError | None:
         fault: FoxfireError | None
         fault, self.snapshot = self._crew.first().link.call("change", method, *arguments)
         return fault
 
-    def _spread(self) -> FoxfireError | None:
+    def _spread(self, at_start: bool = False) -> FoxfireError | None:
         """Until all agree. A model that cannot be the same in all of them is unloaded, and its fault given."""
         fault, reloads = None, 0
         while True:
@@ -75,7 +78,8 @@ class SharedModels:
                 failed, stale = failed | stale, {}
             for name, error in failed.items():
                 log("load failed", logging.ERROR, model=name, status=error.status.name, error=error.message)
-                self._lead("withdraw", name, error.message)
+                if fatal := self._lead("withdraw", name, error, at_start):
+                    raise fatal
                 fault = error
             for name in stale:
                 if origin := self.snapshot.origin(name):

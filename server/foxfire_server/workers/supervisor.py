@@ -146,7 +146,11 @@ class Supervisor:
         self._enlist([worker])
 
     def _enlist(self, newcomers: Sequence[WorkerProcess]) -> None:
-        with self._models.catching_up(newcomers), self._mirrored.catching_up(newcomers), self._readiness:
+        with (
+            self._models.catching_up(newcomers, at_start=not self._has_started),
+            self._mirrored.catching_up(newcomers),
+            self._readiness,
+        ):
             if self._is_stopping:
                 raise stopping()
             for worker in newcomers:

@@ -114,7 +114,7 @@ class Worker(Assembly):
             "load": repository.load,
             "unload": lambda name, with_members: repository.unload(name, with_members=with_members),
             "reload": repository.reload,
-            "withdraw": repository.withdraw,
+            "withdraw": self.startup.withdraw,
         }
 
     def _change(self, method: str, *arguments: Any) -> tuple[FoxfireError | None, Snapshot]:

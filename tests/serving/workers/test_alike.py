@@ -4,7 +4,6 @@ import os
 import queue
 import signal
 
-import numpy as np
 import pytest
 
 from tests.serving import models
@@ -13,7 +12,7 @@ from tests.serving.wire import Code, X, arrays_of, fails, request
 from tests.serving.workers.placing import stub_at
 from tests.serving.workers.test_as_one import IDS
 from tests.serving.workers.test_life import TWO, replace_worker
-from tests.support.server import Server, wait_until
+from tests.support.server import PATIENCE_SECONDS, Server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -64,22 +63,38 @@ def test_a_worker_that_is_told_to_leave_first_answers_what_was_passed_to_it(tmp_
         return [pb.InferenceResponse([pb.Tensor("y", each.inputs()[0].as_numpy())]) for each in requests]"""
     estate.save_python(tmp_path / "models" / "gated", body, estate.X_TO_Y + "sequence_batching {}")
     marks = {"sequence_start": True, "gate": str(tmp_path / "gate")}
-    with Server(tmp_path / "models", *TWO, "--allow-python-models") as server:
-        with stub_at(server, 0) as staying, stub_at(server, 1) as leaving:
-            lines = queue.SimpleQueue()
-            stream = staying.stream(iter(lines.get, None))
-            for id in IDS:
-                lines.put(request("gated", {"x": X + id}, sequence_id=id, **marks))
-            lines.put(request("absent", {"x": X}))  # It fails once the others have been queued.
-            lines.put(None)
-            wait_until(lambda: server.metric("foxfire_errors_total"))
-            pid = server.worker_pids()[1]
-            os.kill(pid, signal.SIGTERM)
-            wait_until(lambda: leaving.send.future(request("absent", {})).exception().code() == Code.UNAVAILABLE)
-            (tmp_path / "gate").touch()
-            replies = list(stream)[:-1]
-            assert [each.error_message for each in replies] == [""] * len(IDS)
-            assert [arrays_of(each.infer_response)["y"].min() for each in replies] == [1 + id for id in IDS]
-            wait_until(lambda: server.worker_pids()[1] != pid, "a replacement")
-            assert staying.statistics("gated").inference_count == len(IDS)
-            assert server.metric("nv_inference_count", model="gated") == len(IDS)
+    server = Server(tmp_path / "models", *TWO, "--allow-python-models")
+    with server, stub_at(server, 0) as staying, stub_at(server, 1) as leaving:
+        lines = queue.SimpleQueue()
+        stream = staying.stream(iter(lines.get, None))
+        for id in IDS:
+            lines.put(request("gated", {"x": X + id}, sequence_id=id, **marks))
+        lines.put(request("absent", {"x": X}))  # It fails once the others have been queued.
+        lines.put(None)
+        wait_until(lambda: server.metric("foxfire_errors_total"))
+        pid = server.worker_pids()[1]
+        os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: leaving.send.future(request("absent", {})).exception().code() == Code.UNAVAILABLE)
+        (tmp_path / "gate").touch()
+        replies = list(stream)[:-1]
+        assert [each.error_message for each in replies] == [""] * len(IDS)
+        assert [arrays_of(each.infer_response)["y"].min() for each in replies] == [1 + id for id in IDS]
+        wait_until(lambda: server.worker_pids()[1] != pid, "a replacement")
+        assert staying.statistics("gated").inference_count == len(IDS)
+        assert server.metric("nv_inference_count", model="gated") == len(IDS)
+
+
+@pytest.mark.parametrize("exits", [False, True])
+def test_a_model_that_only_one_worker_can_load_has_failed_at_start(tmp_path, exits):
+    body = f"def initialize(self, args): os.mkdir({str(tmp_path / 'taken')!r})\ndef execute(self, requests): pass"
+    estate.save_python(tmp_path / "models" / "exclusive", body)
+    models.save(models.affine(1), tmp_path / "models" / "affine.onnx")
+    options = ("--allow-python-models", *["--exit-on-error=true"] * exits)
+    with Server(tmp_path / "models", *TWO, *options, ready=not exits) as server:
+        if exits:
+            assert server.process.wait(PATIENCE_SECONDS) == 1
+            server.kill()
+        else:
+            assert offsets(server, "affine") == [1, 1]
+            assert [each["reason"] for each in server.events("not ready")] == ["failed to load 'exclusive'"]
+        assert ["FileExistsError" in each["error"] for each in server.events("load failed")] == [True]
