@@ -30,8 +30,10 @@ def measure(folder: Path, workers: int) -> list[list[object]]:
         f"--workers {workers} serves {capacity:.0f} a second, and was sent {result.rate:.0f}: {dict(result.outcomes)}."
     )
     print(f"Resident memory went from {idle.resident_bytes >> 20} to {result.peak_bytes >> 20} MiB.\n")
-    if not result.outcomes.keys() <= {"right", "UNAVAILABLE"} or counted < result.outcomes["right"]:
-        raise SystemExit("a request had a wrong answer, an error other than UNAVAILABLE, or was not counted")
+    if not result.outcomes.keys() <= {"right", "UNAVAILABLE"} or counted != result.outcomes["right"]:
+        raise SystemExit(
+            "a request had a wrong answer, an error other than UNAVAILABLE, or was counted as answered and lost"
+        )
     rows: list[list[object]] = []
     for probe, times in result.probes.items():
         _, p99, worst = figures = 1000 * np.percentile(times, [50, 99, 100])
