@@ -231,7 +231,7 @@ def test_a_deadline_ends_a_paused_run(new_host, pause, backend):
     host = new_host(backend)
     _, run = pause(host, timeout=PATIENCE)
     with host.scheduler.lock:
-        run.expires_ns = run._deadline_ns = time.monotonic_ns()
+        run.expires_ns = run.deadline_ns = time.monotonic_ns()
         host.scheduler._roster.alarm.set(run.expires_ns)
     assert run.wait(PATIENCE) and run.error.status == Status.DEADLINE_EXCEEDED
 
@@ -244,6 +244,18 @@ def test_the_limit_on_a_runs_time_leaves_out_its_pauses(gate, new_host, pause):
     wait_for(lambda: run.paused_ns)
     with host.scheduler.lock:
         assert run.expires_ns == pytest.approx(limit_ns + run.paused_ns, abs=100, rel=0)
+
+
+def test_a_pause_that_outlasts_the_limit_on_a_runs_time_does_not_end_it(gate, new_host, pause):
+    host = new_host()
+    network, run = pause(host)
+    with host.scheduler.lock:  # As if it had been paused with a moment left.
+        run.expires_ns = time.monotonic_ns()
+    later = network.submit(counting(1), priority=1, timeout=0.01)
+    assert later.wait(PATIENCE) and later.error.status == Status.DEADLINE_EXCEEDED
+    assert run.error is None
+    gate.open()
+    assert run.wait(PATIENCE) and "max_run_seconds" in run.error.message
 
 
 def test_a_model_is_released_only_after_its_paused_run(gate, new_host, pause):

@@ -64,6 +64,11 @@ class Job:
         return not self.ready and not self.computing
 
     @property
+    def is_paused(self) -> bool:
+        """Whether the time that passes now will be discounted."""
+        return len(self.computing) == 1 and all(context.is_waiting for context in self.computing.values())
+
+    @property
     def awaits_memory(self) -> bool:
         return any(rival in rival.device.paused or rival in rival.device.busy for rival in self.rivals)
 

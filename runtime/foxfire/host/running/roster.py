@@ -16,6 +16,8 @@ from foxfire.host.running.threads import Alarm
 
 # Looking for idle sequences takes time in proportion to all of them, so it is not done for each one.
 _SWEEP_INTERVAL_NS = 100_000_000
+# How often a run is looked at whose time would be up, but for a pause that has yet to be discounted.
+_PAUSE_POLL_NS = 100_000_000
 
 Ended = list[tuple[Lane, Run]]
 
@@ -137,7 +139,10 @@ class Roster:
         for lane in list(self.lanes):
             for run in [*lane.waiting, *lane.turns.behind, *lane.job_of]:
                 if run.expires_ns <= now:
-                    self.cancel(lane, run, run.expiry())
+                    if now < run.deadline_ns and (job := lane.job_of.get(run)) and job.is_paused:
+                        self.alarm.set(min(run.deadline_ns, now + _PAUSE_POLL_NS))
+                    else:
+                        self.cancel(lane, run, run.expiry())
                     continue
                 if run.yields_ns <= now:
                     run.yields_ns = math.inf

@@ -76,7 +76,7 @@ class Run:
         self.max_peers = max_peers
         self.trace = trace
         self.sequence = sequence
-        self._deadline_ns = math.inf if timeout is None else created_ns + timeout * 1e9
+        self.deadline_ns = math.inf if timeout is None else created_ns + timeout * 1e9
         self._timeout = timeout
         self._queue_timeout = queue_timeout
         self._yield_after = yield_after
@@ -134,9 +134,9 @@ class Run:
         return self.inputs if self.sequence is None else self.inputs | self.sequence.values()
 
     def mark_queued(self, now: int) -> None:
-        self.queued_ns, self.expires_ns = now, self._deadline_ns
+        self.queued_ns, self.expires_ns = now, self.deadline_ns
         if self._queue_timeout is not None:
-            self.expires_ns = min(self._deadline_ns, now + self._queue_timeout * 1e9)
+            self.expires_ns = min(self.deadline_ns, now + self._queue_timeout * 1e9)
         if self._yield_after is not None:
             self.yields_ns = now + self._yield_after * 1e9
 
@@ -144,17 +144,17 @@ class Run:
         self.started_ns = self.started_ns or now
         self._queue_timeout = None
         limit_ns = now + (LIMITS.max_run_seconds or math.inf) * 1e9
-        self.expires_ns = limit_ns if limit_ns < self._deadline_ns else self._deadline_ns
+        self.expires_ns = limit_ns if limit_ns < self.deadline_ns else self.deadline_ns
 
     def mark_paused(self, duration_ns: int) -> None:
         """Its deadline stands, but `max_run_seconds` is for computing."""
         self.paused_ns += duration_ns
         if self.error is None:
-            self.expires_ns = min(self.expires_ns + duration_ns, self._deadline_ns)
+            self.expires_ns = min(self.expires_ns + duration_ns, self.deadline_ns)
 
     def expiry(self) -> FoxfireError:
         """Why the run ends at `expires_ns`."""
-        if self.expires_ns == self._deadline_ns:
+        if self.expires_ns == self.deadline_ns or (self.started_ns and self.deadline_ns <= time.monotonic_ns()):
             state = "running" if self.started_ns else "queued"
             message = f"the timeout of {self._timeout:g} s passed while the request was {state}"
         elif self._queue_timeout is not None:
