@@ -8,6 +8,7 @@ import socket
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock, Mock
 
 import grpc
 import pytest
@@ -19,6 +20,12 @@ from foxfire_server.door.entrance import Door
 from foxfire_server.door.grpc_port import GrpcPort, Unary
 from foxfire_server.door.http.port import HttpPort
 from foxfire_server.door.http.routes import Answer, Route, RouteSet
+from foxfire_server.open_inference import calls
+from foxfire_server.repository.executors.ensemble import EnsembleExecutor
+from foxfire_server.repository.executors.network import NetworkExecutor
+from foxfire_server.repository.executors.python.executor import PythonExecutor
+from foxfire_server.repository.executors.sequences import SequenceExecutor
+from foxfire_server.repository.served import ServedModel
 from foxfire_server.settings import ServerSettings
 from tests.serving.wire import Code, fails
 from tests.support.server import PATIENCE_SECONDS, wait_until
@@ -102,6 +109,38 @@ def test_other_requests_leave_the_port_its_thread(protocol, ports, seems_quick, 
         assert ports.ask(protocol, b"thread") == first
         ports.go_on.set()
         assert held.result() == bytes(padding) + b"hold"
+
+
+@BOTH_PORTS
+@pytest.mark.usefixtures("no_watch")
+def test_an_inference_that_is_no_longer_quick_when_it_starts_steps_aside(protocol, ports, monkeypatch):
+    """Of many that are admitted together, only the first should have to be found out by the watch."""
+    host, repository, request = Mock(), Mock(), Mock()
+    host.scheduler.has_work_older_than.return_value = True
+    inferences, answer = calls.OpenInferenceCalls(ports.door, host, repository, Mock()), ports.answer
+    monkeypatch.setattr(calls, "Inference", lambda *_: answer(b"hold", None))
+    ports.answer = lambda message, visit: inferences.start(request, visit, wait=True) if message == b"run" else message
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(ports.ask, protocol, b"run")
+        ports.held.get(timeout=PATIENCE_SECONDS)
+        try:
+            assert ports.ask(protocol, b"quick") == b"quick"
+        finally:
+            ports.go_on.set()
+        assert held.result() == b"hold"
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_quick"), [(NetworkExecutor, True), (EnsembleExecutor, False), (PythonExecutor, False)]
+)
+def test_a_model_that_is_computed_elsewhere_is_never_quick(kind, is_quick):
+    """The port's thread would only wait for it, one request at a time, and the host cannot tell when it hangs."""
+    alone = object.__new__(kind)
+    alone.target = None
+    for executor in (alone, SequenceExecutor(alone, MagicMock(max_batch_size=0), Mock())):
+        model = ServedModel("model", "1", executor, Mock(), Mock(), Mock(max_delay=0))
+        model.statistics.usual_compute_ns = 1
+        assert model.is_quick == is_quick
 
 
 @BOTH_PORTS

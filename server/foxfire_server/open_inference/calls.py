@@ -14,6 +14,7 @@ from foxfire.graph.loader import load
 from foxfire.host.manager import HostManager
 from foxfire_server.door.codes import AnsweredAsInternalError
 from foxfire_server.door.entrance import Door
+from foxfire_server.door.polling import step_aside
 from foxfire_server.door.visit import Visit
 from foxfire_server.open_inference.diagnostics import LogSettings, TraceSettings, TraceValues
 from foxfire_server.open_inference.inference import Inference
@@ -44,7 +45,10 @@ class OpenInferenceCalls:
         model = self.repository.acquire(request.model, request.version)
         try:
             visit.count_in(model.statistics, model.version)
-            return Inference(model, request, self.door.regions, visit, wait or self._ends_soon(model))
+            ends_soon = self._ends_soon(model)
+            if wait and not ends_soon:  # It may have seemed quick when it was admitted, with many others.
+                step_aside()
+            return Inference(model, request, self.door.regions, visit, wait or ends_soon)
         finally:
             self.repository.release(model)
 

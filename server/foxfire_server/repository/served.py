@@ -43,6 +43,7 @@ class Executor(ABC):
 
     target: RunTarget
     members: Sequence["ServedModel"] = ()  # The models that it cannot do without.
+    computes_inline = False  # Whether `submit` can compute a run on the caller's thread.
 
     @abstractmethod
     def submit(self, inputs: Mapping[str, Any], outputs: Sequence[str], options: RequestOptions, *, wait: bool) -> Run:
@@ -104,7 +105,8 @@ class ServedModel:
     @property
     def is_quick(self) -> bool:
         """Whether its runs are usually too short to be worth another thread."""
-        return self.statistics.usual_compute_ns < _QUICK_NS and not self.queueing.max_delay
+        is_short = self.statistics.usual_compute_ns < _QUICK_NS
+        return is_short and self.executor.computes_inline and not self.queueing.max_delay
 
     @property
     def network(self) -> Network:

@@ -13,6 +13,8 @@ from foxfire_server.repository.served import Executor, RequestOptions
 class NetworkExecutor(Executor):
     """A language model has a `decoder` too, which generates for the text routes and ends with it."""
 
+    computes_inline = True
+
     def __init__(self, network: Network, queueing: Queueing, decoder: Decoder | None = None) -> None:
         self.target = self._network = network
         self._queueing, self._decoder = queueing, decoder

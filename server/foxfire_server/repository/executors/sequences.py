@@ -25,6 +25,7 @@ class KeepsSequences(Protocol):
     """An executor that runs the requests of a sequence one at a time, in order of arrival."""
 
     target: RunTarget
+    computes_inline: bool
 
     @property
     def queue_depth(self) -> int: ...
@@ -53,6 +54,7 @@ class SequenceExecutor(Executor):
 
     def __init__(self, inner: KeepsSequences, config: Config, controls: Controls) -> None:
         self.target, self._inner, self._controls = inner.target, inner, controls
+        self.computes_inline = inner.computes_inline
         self._has_rows, self._idle_seconds = config.max_batch_size > 0, idle_microseconds(config) / 1e6
         self._lock = threading.Lock()
         self._open: dict[int | str, OpenSequence] = {}
