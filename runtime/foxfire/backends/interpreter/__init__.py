@@ -12,6 +12,7 @@ from foxfire.compiler.run.runner import Program
 from foxfire.dtypes import numpy_type
 from foxfire.errors import FoxfireError, Status
 from foxfire.graph.function import Function, all_graphs, subgraphs
+from foxfire.graph.outline import outline
 from foxfire.passes.simplifying.recomposing import recompose
 from foxfire.report import Support
 from foxfire.values import HOST_MEMORY
@@ -31,8 +32,9 @@ class BoundNode(NodeCall):
     """A node that is ready to run alone, on the values of `reads(node)`, with its subgraphs interpreted."""
 
     def __init__(self, node: ir.Node, function: Function) -> None:
-        bodies = {graph: Program(emulate(graph), function, None).run for graph in subgraphs(node).values()}
-        super().__init__(node, function, bodies)
+        outlined = outline(function)
+        bodies = {graph: Program(emulate(graph), outlined, None).run for graph in subgraphs(node).values()}
+        super().__init__(node, outlined, bodies)
 
 
 class Interpreter:
