@@ -172,6 +172,14 @@ def test_a_users_operator_keeps_its_slot_and_the_run_gives_way_after_it(gate, ne
     assert answer(run) == -1
 
 
+def test_a_users_operator_does_not_keep_the_run_in_another_slot_from_giving_way(gate, new_host):
+    host = new_host("cpu:runs=2")
+    small, endless = add(host, NEGATE), add(host, endless_loop())
+    gate.occupy(gate.add_to(host))
+    begin(endless, ONE)
+    assert answer(small.submit(ONE)) == -1
+
+
 def test_a_run_gives_way_to_more_urgent_work_and_not_to_less(new_host):
     host = new_host("cpu")
     network, other = add(host, COUNT), add(host, NEGATE)

@@ -52,7 +52,7 @@ class Sharing:
         for device in _contended(lanes):
             while change := self._next_change(device, lanes, now):
                 if change.holder is not None and not self._take_slot(change.holder, change.winner, now):
-                    break
+                    continue
                 if not isinstance(change.winner, Task):
                     pass_over(change.rivals, change.winner[1].run.priority)
                     return change.winner
@@ -70,7 +70,11 @@ class Sharing:
             return None
         for holder in sorted(_tasks(lanes, device.busy), key=lambda task: (-task.priority, task.context.since_ns)):
             may_lose = _has_had_turn(holder, now) or (is_open and holder.context.was_paused)
-            if may_lose and (change := self._contest(device, holder, lanes, now, is_open)):
+            if (
+                may_lose
+                and not _is_finishing_step(holder.context)
+                and (change := self._contest(device, holder, lanes, now, is_open))
+            ):
                 return change
         return None
 
@@ -131,7 +135,7 @@ class Sharing:
         context = holder.context
         context.on_pause = functools.partial(self._wait_for_turn, holder)
         context.pause_flag.value = 1  # Before `can_overlap` is read, since the run clears that and then reads this.
-        if not context.can_overlap and not context.is_waiting:
+        if _is_finishing_step(context):
             return False
         if not isinstance(winner, Task) and _opens(holder, now):
             self._open_until_ns[context.device] = now + TURN_NS
@@ -189,6 +193,11 @@ def _tasks(lanes: Iterable[Lane], contexts: set[DeviceContext]) -> Iterator[Task
 
 def _has_had_turn(task: Task, now: int) -> bool:
     return now >= task.context.since_ns + TURN_NS
+
+
+def _is_finishing_step(context: DeviceContext) -> bool:
+    """Whether it has been asked for its slot, and is in a step that nothing may overlap."""
+    return bool(context.pause_flag.value) and not context.can_overlap and not context.is_waiting
 
 
 def _opens(holder: Task, now: int) -> bool:
