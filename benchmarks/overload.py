@@ -24,8 +24,9 @@ def measure(folder: Path, workers: int) -> list[list[object]]:
     with Server(folder, "--workers", workers) as server:
         with Stub(server.grpc) as stub:  # One connection reaches one worker.
             capacity, idle = workers * flood.capacity(stub), server.usage()
+        before = server.metric("nv_inference_request_success", model="heavy")
         result = flood.flood(server, 10 * capacity, SECONDS, CONNECTIONS, beside="affine")
-        counted = server.metric("nv_inference_request_success", model="heavy")
+        counted = server.metric("nv_inference_request_success", model="heavy") - before
     print(
         f"--workers {workers} serves {capacity:.0f} a second, and was sent {result.rate:.0f}: {dict(result.outcomes)}."
     )

@@ -15,7 +15,7 @@ import click
 import numpy as np
 import onnx
 
-from benchmarks.common import CONTROL, against, hardware, interleave, markdown_table
+from benchmarks.common import CONTROL, Timings, against, hardware, markdown_table
 from benchmarks.models import DECODERS
 from benchmarks.runners import WrongAnswer
 from foxfire.context import RunContext
@@ -27,6 +27,7 @@ from tests.support.host import layers, model_of, rows
 from tests.support.server import Server
 
 _WIDTH = 2048
+_ROUNDS = 120
 _PROMPT_TOKENS = 768
 _TRIPS = {"cpu": 10_000_000, "interpreter": 100_000}
 _LOOP = """g (float[1] x, int64 n) => (float[1] y) <bool go = {1}> {
@@ -156,6 +157,18 @@ def waiting(names: list[str], threads: int, seconds: float) -> Iterator[list[str
             yield [name, *_waits(case, seconds)]
 
 
+def _call_by_call(calls: dict[str, Callable[[], object]]) -> Timings:
+    """Single calls in a random order, since the machine's speed drifts by more than 1% within a turn of several."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    orders = random.Random(0)
+    for _ in range(_ROUNDS):
+        for name in orders.sample(list(calls), len(calls)):
+            start = time.perf_counter()
+            calls[name]()
+            times[name].append(time.perf_counter() - start)
+    return Timings(times)
+
+
 def undisturbed(threads: int) -> str:
     """A bare Executable has no scheduler, no turns and no alarm."""
     model, feed = layers(24, 512), {"x": rows(512, 512)}
@@ -164,7 +177,7 @@ def undisturbed(threads: int) -> str:
         calls = {"bare": lambda: executable.run(feed, ["y"], RunContext()), "host": lambda: network.run(feed)}
         if len({_sample(call()["y"]) for call in calls.values()}) > 1:
             raise WrongAnswer("the host and the bare Executable differ")
-        timings = interleave(calls, control="bare", rounds=20)
+        timings = _call_by_call(calls | {CONTROL: calls["bare"]})
     lost, noise = (100 * (timings.ratio(name, "bare") - 1) for name in ("host", CONTROL))
     return (
         f"A run of {1000 * timings.seconds('bare'):.0f} ms that nobody interrupts takes {lost:.1f}% longer than the "

@@ -11,6 +11,7 @@ from foxfire import FoxfireError, Session, Status, system
 from foxfire.graph.loader import load
 from foxfire.host.devices.spec import parse_devices
 from foxfire.host.manager import HostManager
+from foxfire.host.running import sharing
 from foxfire.limits import LIMITS
 from tests.support.host import layers, model_of, rows, wait_for
 
@@ -91,7 +92,8 @@ def test_default_memory_follows_the_cgroups_limit(container):
     assert HostManager(["cpu"]).devices[0].memory_bytes == 123456789
 
 
-def test_five_models_under_a_quota_of_two_cores_compute_on_two_threads(container, operator):
+def test_five_models_under_a_quota_of_two_cores_compute_on_two_threads(container, operator, monkeypatch):
+    monkeypatch.setattr(sharing, "TURN_NS", 10**12)  # A run that is paused has entered, but does not compute.
     container("0::/", {"cpu.max": "200000 100000"})
     callers, most = set(), []
 
