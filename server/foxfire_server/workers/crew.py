@@ -38,13 +38,14 @@ class WorkerProcess:
             undo.enter_context(ours).setsockopt(
                 socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", DEAF_SECONDS, 0)
             )
-            # In a session of its own, so that Ctrl-C reaches only the parent, which then stops it in good order.
+            # In a group of its own, so that Ctrl-C reaches only the parent, which then stops it in good order.
+            # Not a session: Linux may share the cores out by session, which starves a busy worker's polling thread.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __package__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                process_group=0,
             )
             undo.pop_all()
         self.link = Link(ours, handlers, f"worker {index} has ended")
