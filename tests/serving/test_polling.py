@@ -117,6 +117,7 @@ def test_an_inference_that_is_no_longer_quick_when_it_starts_steps_aside(protoco
     """Of many that are admitted together, only the first should have to be found out by the watch."""
     host, repository, request = Mock(), Mock(), Mock()
     host.scheduler.has_work_older_than.return_value = True
+    repository.acquire().executor.is_full = False
     inferences, answer = calls.OpenInferenceCalls(ports.door, host, repository, Mock()), ports.answer
     monkeypatch.setattr(calls, "Inference", lambda *_: answer(b"hold", None))
     ports.answer = lambda message, visit: inferences.start(request, visit, wait=True) if message == b"run" else message
@@ -128,6 +129,20 @@ def test_an_inference_that_is_no_longer_quick_when_it_starts_steps_aside(protoco
         finally:
             ports.go_on.set()
         assert held.result() == b"hold"
+
+
+@pytest.mark.parametrize("is_refused", [True, False])
+def test_a_request_to_a_full_queue_takes_a_thread_only_if_it_gets_in(is_refused, monkeypatch):
+    repository, inference, step_aside = Mock(), Mock(), Mock()
+    repository.find.return_value = repository.acquire.return_value = Mock(is_quick=False, executor=Mock(is_full=True))
+    inference.return_value.run.error = Exception() if is_refused else None
+    monkeypatch.setattr(calls, "Inference", inference)
+    monkeypatch.setattr(calls, "step_aside", step_aside)
+    inferences = calls.OpenInferenceCalls(Mock(), Mock(), repository, Mock())
+    assert inferences.is_quick("heavy", "")
+    inferences.start(Mock(), Mock(), wait=True)
+    assert inference.call_args.kwargs == {"wait": False}
+    assert step_aside.called != is_refused
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,12 @@ class OpenInferenceCalls:
         try:
             visit.count_in(model.statistics, model.version)
             ends_soon = self._ends_soon(model)
+            if wait and not ends_soon and model.executor.is_full:
+                # A thread for each refusal would leave a flooded port no time for its probes.
+                inference = Inference(model, request, self.door.regions, visit, wait=False)
+                if inference.run.error is None:
+                    step_aside()
+                return inference
             if wait and not ends_soon:  # It may have seemed quick when it was admitted, with many others.
                 step_aside()
             return Inference(model, request, self.door.regions, visit, wait or ends_soon)
@@ -53,11 +59,12 @@ class OpenInferenceCalls:
             self.repository.release(model)
 
     def is_quick(self, name: str, version: str) -> bool:
-        """Whether an inference would probably end before another thread could have taken it."""
+        """Whether an inference would probably end, or be refused, before another thread could have taken it."""
         try:
-            return self._ends_soon(self.repository.find(name, version))
+            model = self.repository.find(name, version)
         except FoxfireError:
             return False
+        return self._ends_soon(model) or model.executor.is_full
 
     def server_metadata(self) -> dict[str, Any]:
         extensions = [*_EXTENSIONS, *["system_shared_memory"] * self.door.regions.enabled]

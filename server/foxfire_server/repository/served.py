@@ -45,6 +45,11 @@ class Executor(ABC):
     members: Sequence["ServedModel"] = ()  # The models that it cannot do without.
     computes_inline = False  # Whether `submit` can compute a run on the caller's thread.
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it is known that a request would be refused now, for lack of room in the queue."""
+        return False
+
     @abstractmethod
     def submit(self, inputs: Mapping[str, Any], outputs: Sequence[str], options: RequestOptions, *, wait: bool) -> Run:
         """Start a run, or raise if the request does not fit. A run that finds no room comes back as failed.

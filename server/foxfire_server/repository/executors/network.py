@@ -24,6 +24,10 @@ class NetworkExecutor(Executor):
         return self._network.queue_depth + (self._decoder.waiting if self._decoder else 0)
 
     @property
+    def is_full(self) -> bool:
+        return self._network.queue_depth >= max(self._network.lane.max_queue, 1)
+
+    @property
     def memory_bytes(self) -> int:
         return self._network.report.memory_bytes + (self._decoder.network.report.memory_bytes if self._decoder else 0)
 
