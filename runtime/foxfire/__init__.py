@@ -1,4 +1,4 @@
-"""Foxfire, an ONNX runtime for CPUs."""
+"""Foxfire, an ONNX runtime."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -7,11 +7,9 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, field
-from fnmatch import fnmatchcase
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple
 
 from foxfire import system
 from foxfire.errors import FoxfireError, Status
@@ -20,6 +18,7 @@ from foxfire.host.running.run import RunTarget
 from foxfire_server.door.logs import log
 from foxfire_server.door.statistics import Statistics
 from foxfire_server.repository import layout
+from foxfire_server.repository.catalog import Catalog, Entry
 from foxfire_server.repository.config import Kind
 from foxfire_server.repository.executors.wiring import member_names, members_first
 from foxfire_server.repository.model import build
@@ -27,52 +26,22 @@ from foxfire_server.repository.recipes import Recipe, pack_ensemble, read_recipe
 from foxfire_server.repository.retirement import Retirement
 from foxfire_server.repository.served import ServedModel
 from foxfire_server.repository.snapshot import Mismatches, ModelRecord, Origin, Snapshot
-from foxfire_server.repository.watched_files import Fingerprint, WatchedFiles
 from foxfire_server.settings import ServerSettings
 
-MAX_UPLOADED_MODELS = 256
 _ADOPTED_MARKS = ("reason", "wanted", "failed_at_start", "tried", "is_only_member")
 
 
-@dataclass
-class _Entry:
-    """All that is known under one name. `versions` is replaced, never changed, and ends with the highest."""
+class Repository(Catalog):
+    """An ensemble holds the members that it was checked against.
 
-    files: WatchedFiles
-    versions: Mapping[str, ServedModel] = field(default_factory=dict)
-    paths: Sequence[Path] = ()
-    state: str = "UNAVAILABLE"
-    reason: str = "not loaded"
-    wanted: bool = False  # Whether a change on disk should load it.
-    failed_at_start: bool = False  # Until it is loaded or unloaded.
-    tried: Fingerprint | None = None
-    seen: Fingerprint | None = None
-    changes: int = 0  # A new number whenever `versions` is replaced.
-    is_only_member: bool = False  # Whether it was loaded for an ensemble, and never asked for itself.
-    ensemble: Sequence[Recipe] = ()  # As last read, if it is one.
-    last_read: Origin | None = None  # Where `ensemble` came from, and whatever is being built.
-    origin: Origin | None = None  # Of `versions`.
-    members_tried: tuple[int, ...] = ()  # The `changes` of its members when it was last built.
-    changing: threading.Lock = field(default_factory=threading.Lock)
-
-
-class Repository:
-    """`on_change` is called, with no lock held that a request needs, when the models that are served have changed.
-
-    An ensemble holds the members that it was checked against. When one changes, the ensemble is built again, like any
-    reload: if they no longer fit, it goes on serving with the old member.
+    When one changes, the ensemble is built again, like any reload: if they no longer fit, it goes on serving with the
+    old member.
     """
 
     def __init__(self, host: HostManager, roots: Sequence[layout.Root], settings: ServerSettings) -> None:
-        self._host, self._settings = host, settings
-        self.roots = tuple(roots)
-        self.on_change: Callable[[], None] = lambda: None
-        self.unloaded_on_request = False  # Whether the last such change was a client's unload.
-        self._starting = True
-        self._listings: dict[layout.Root, dict[str, list[Path]]] = {}
-        self._entries: dict[str, _Entry] = {}
-        self._lock = threading.Lock()
-        self._unused = threading.Condition(self._lock)
+        super().__init__(roots, settings)
+        self._host = host
+        self.unloaded_on_request = False  # Whether the last change was a client's unload.
         self._changes = itertools.count(1)
         self._retirement = Retirement()
         self._statistics: weakref.WeakKeyDictionary[RunTarget, Statistics] = weakref.WeakKeyDictionary()
@@ -82,81 +51,6 @@ class Repository:
     def _observe(self, run: Run) -> None:
         if run.started_ns:
             self._statistics.get(run.network, self.other_runs).add_run(run)
-
-    # Looking models up
-
-    def find(self, name: str, version: str = "") -> ServedModel:
-        entry = self._entries.get(name)
-        if entry is None:
-            layout.check_name("model name", name)
-            if self._starting:  # It may be among those that are still being found or downloaded.
-                raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: the server is loading")
-            raise FoxfireError(Status.INVALID_GRAPH, f"Request for unknown model: {name!r} is not found")
-        versions = entry.versions
-        if not versions:
-            is_due = entry.wanted and entry.tried is None and (self._starting or self._settings.watch)
-            if entry.state == "LOADING" or is_due:
-                raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: it is loading")
-            raise FoxfireError(Status.BACKEND_UNAVAILABLE, f"model {name!r} is not ready: {entry.reason}")
-        model = versions.get(version) if version else list(versions.values())[-1]
-        if model is None:
-            message = f"Request for unknown model: {name!r} has no version {version!r}, only {', '.join(versions)}"
-            raise FoxfireError(Status.INVALID_GRAPH, message)
-        return model
-
-    def acquire(self, name: str, version: str) -> ServedModel:
-        """A model that accepts runs until `release`, even if it is replaced meanwhile."""
-        with self._lock:
-            model = self.find(name, version)
-            model.users += 1
-        return model
-
-    def release(self, model: ServedModel) -> None:
-        with self._lock:
-            model.users -= 1
-            if not model.users:
-                self._unused.notify_all()
-
-    def hold(self, name: str, version: str) -> ServedModel:
-        """As `acquire`, for an ensemble, until `let_go`. A reload does not wait for that."""
-        with self._lock:
-            model = self.find(name, version)
-            model.holders += 1
-        return model
-
-    def let_go(self, model: ServedModel) -> None:
-        with self._lock:
-            model.holders -= 1
-
-    def serving(self, name: str | None = None) -> list[ServedModel]:
-        entries = [entry for key, entry in sorted(self._entries.copy().items()) if name in (None, key)]
-        return [model for entry in entries for model in entry.versions.values()]
-
-    def serves_from(self, path: Path) -> bool:
-        """Whether a model at or under this root is served."""
-        entries = self._entries.copy().values()
-        return any(each.is_relative_to(path) for entry in entries if entry.versions for each in entry.paths)
-
-    def failed_at_start(self) -> list[str]:
-        entries = self._entries.copy().items()
-        return sorted(name for name, entry in entries if entry.failed_at_start and not entry.versions)
-
-    def index(self) -> list[dict[str, str]]:
-        self._scan()
-        return self.states()
-
-    def states(self) -> list[dict[str, str]]:
-        """As of the last look at the disk. A ready model has a reason too if its last reload failed."""
-        return [
-            {"name": name, "version": version, "state": "READY" if version else entry.state, "reason": entry.reason}
-            for name, entry in sorted(self._entries.copy().items())
-            for version in entry.versions or [""]
-        ]
-
-    # Changing them
-
-    def add_root(self, root: layout.Root) -> None:
-        self.roots += (root,)
 
     def load_wanted(self, stop: threading.Event) -> list[FoxfireError]:
         """The first load of each model, and its faults. One that fails does not stop the rest."""
@@ -313,7 +207,7 @@ class Repository:
             entry.wanted = True
             self._build_and_swap(name, entry, read)
 
-    def _build_and_swap(self, name: str, entry: _Entry, read: Callable[[], Sequence[Recipe]]) -> None:
+    def _build_and_swap(self, name: str, entry: Entry, read: Callable[[], Sequence[Recipe]]) -> None:
         entry.state, started = "LOADING", time.monotonic()
         try:
             recipes = read()
@@ -340,14 +234,14 @@ class Repository:
                 return read_recipes(name, entry.paths)
         return entry.ensemble
 
-    def _changes_of_members(self, entry: _Entry) -> tuple[int, ...]:
+    def _changes_of_members(self, entry: Entry) -> tuple[int, ...]:
         members = map(self._entries.get, member_names(entry.ensemble))
         return tuple(0 if member is None else member.changes for member in members)
 
     def _follow_members(self) -> None:
         """Build again each ensemble whose members have changed, or unload it if one has gone."""
 
-        def is_behind(entry: _Entry) -> bool:
+        def is_behind(entry: Entry) -> bool:
             return bool(entry.wanted and entry.ensemble) and entry.members_tried != self._changes_of_members(entry)
 
         while name := next((name for name, entry in self._entries.copy().items() if is_behind(entry)), None):
@@ -356,7 +250,7 @@ class Repository:
                     self._rebuild_ensemble(name, entry)
         self._retirement.sweep()
 
-    def _rebuild_ensemble(self, name: str, entry: _Entry) -> None:
+    def _rebuild_ensemble(self, name: str, entry: Entry) -> None:
         entry.members_tried = self._changes_of_members(entry)
         in_use = [member.name for model in entry.versions.values() for member in model.executor.members]
         if gone := [member for member in in_use if not self.serving(member)]:
@@ -365,7 +259,7 @@ class Repository:
                 return
         self._build_and_swap(name, entry, lambda: entry.ensemble)
 
-    def _unload_on_request(self, name: str) -> _Entry:
+    def _unload_on_request(self, name: str) -> Entry:
         with self._changing(name) as entry:
             entry.wanted = entry.is_only_member = False
             if entry.versions:
@@ -373,57 +267,10 @@ class Repository:
             self._unload(name, entry)
         return entry
 
-    def _unload(self, name: str, entry: _Entry, reason: str = "unloaded") -> None:
+    def _unload(self, name: str, entry: Entry, reason: str = "unloaded") -> None:
         entry.state, entry.reason = "UNLOADING", reason
         self._replace(entry, [])
         log("unloaded", model=name)
-
-    @contextmanager
-    def _changing(self, name: str, create: bool = False) -> Iterator[_Entry]:
-        """One load or unload of a name at a time."""
-        layout.check_name("model name", name)
-        while True:
-            with self._lock:
-                if create and name not in self._entries:
-                    if sum(not each.paths for each in self._entries.values()) >= MAX_UPLOADED_MODELS:
-                        message = f"the limit of {MAX_UPLOADED_MODELS} uploaded models is reached"
-                        raise FoxfireError(Status.NO_SYSTEM_RESOURCES, message)
-                    self._entries[name] = _Entry(WatchedFiles(name))
-                entry = self._entries.get(name)
-            if entry is None:
-                raise FoxfireError(Status.INVALID_GRAPH, f"Request for unknown model: {name!r} is not found")
-            with entry.changing:
-                with self._lock:
-                    if self._entries.get(name) is not entry:  # A scan dropped it before it was locked.
-                        continue
-                yield entry
-                return
-
-    def _scan(self) -> None:
-        found = self._discover()
-        with self._lock:
-            for name in sorted(found.keys() - self._entries.keys()):
-                wanted = any(matches(name, pattern) for pattern in self._settings.load_model)
-                self._entries[name] = _Entry(WatchedFiles(name), wanted=wanted)
-            gone = []
-            for name, entry in list(self._entries.items()):
-                entry.paths = found.get(name, ())
-                if not (entry.paths or entry.versions or entry.changing.locked()):
-                    gone.append(self._entries.pop(name))
-        if gone:
-            self.on_change()
-
-    def _discover(self) -> dict[str, list[Path]]:
-        """A root that cannot be listed is taken to hold what it did before, and does not hide the others."""
-        found: dict[str, list[Path]] = {}
-        for root in self.roots:
-            try:
-                self._listings[root] = layout.discover([root])
-            except OSError as error:
-                log("cannot list the models", logging.WARNING, error=str(error))
-            for name, paths in self._listings.get(root, {}).items():
-                found[name] = list(dict.fromkeys([*found.get(name, ()), *paths]))
-        return layout.tell_apart(found)
 
     def _build_all(self, recipes: Sequence[Recipe]) -> list[ServedModel]:
         """Every version or none."""
@@ -437,13 +284,10 @@ class Repository:
             raise
         return models
 
-    def root_at(self, source: Path) -> layout.Root | None:
-        return next((root for root in self.roots if root.path == source), None)
-
     def hide_warm_up(self, target: RunTarget) -> None:
         self._statistics[target] = Statistics()
 
-    def _replace(self, entry: _Entry, models: Sequence[ServedModel]) -> None:
+    def _replace(self, entry: Entry, models: Sequence[ServedModel]) -> None:
         old = entry.versions
         for model in models:
             if model.version in old:  # Counters only grow.
@@ -468,23 +312,18 @@ def _left_a_copy(model: ServedModel) -> bool:
     return isinstance(network, Network) and network.cache_use.is_worth_a_collection
 
 
-def _record_of(entry: _Entry) -> ModelRecord:
+def _record_of(entry: Entry) -> ModelRecord:
     marks = {key: getattr(entry, key) for key in _ADOPTED_MARKS}
     ensemble = tuple(map(pack_ensemble, entry.ensemble))
     return ModelRecord(tuple(entry.versions), entry.origin, marks, ensemble, entry.last_read)
 
 
-def _is_current(entry: _Entry) -> bool:
+def _is_current(entry: Entry) -> bool:
     """Whether it is served, and its files have not changed since."""
     try:
         return bool(entry.versions) and entry.files.fingerprint(entry.paths) == entry.tried
     except OSError:
         return False
-
-
-def matches(name: str, pattern: str) -> bool:
-    """Whether a value of --load-model asks for this model."""
-    return name == pattern or fnmatchcase(name, pattern)
 
 
 def log_failure(error: FoxfireError, **subject: str) -> None:

@@ -14,9 +14,10 @@ from foxfire.host.manager import HostManager, Network
 from foxfire.limits import LIMITS
 from foxfire.onnxifi.quantized import find_scales
 from foxfire_server.repository import hub, text
+from foxfire_server.repository.catalog import matches
 from foxfire_server.repository.config import Kind
 from foxfire_server.repository.executors.wiring import members_first
-from foxfire_server.repository.manager import Repository, matches
+from foxfire_server.repository.manager import Repository
 from foxfire_server.repository.recipes import Finding, survey
 from foxfire_server.repository.startup import check_readable
 from foxfire_server.settings import ServerSettings

@@ -9,7 +9,8 @@ from foxfire.errors import FoxfireError, Status
 from foxfire.hub import is_address
 from foxfire_server.door.logs import log
 from foxfire_server.repository import hub, layout
-from foxfire_server.repository.manager import Repository, log_failure, matches
+from foxfire_server.repository.catalog import matches
+from foxfire_server.repository.manager import Repository, log_failure
 from foxfire_server.repository.recipes import unreadable
 from foxfire_server.repository.snapshot import Mismatches, Snapshot
 from foxfire_server.repository.text import warn_of_unused_options
