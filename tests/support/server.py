@@ -144,7 +144,8 @@ class Server:
 
     def usage(self):
         """With that of its workers."""
-        return Usage(*map(sum, zip(*map(_usage_of, [self.pid, *self.worker_pids()]), strict=True)))
+        workers = self.worker_pids() if "--workers" in self.process.args else []  # It reads the whole log.
+        return Usage(*map(sum, zip(*map(_usage_of, [self.pid, *workers]), strict=True)))
 
     def terminate(self):
         """Send SIGTERM, once, and return at once."""
