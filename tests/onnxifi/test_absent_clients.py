@@ -144,7 +144,7 @@ def test_a_client_that_vanishes_mid_run(strict, tmp_path):
     script = """
         graph = client.init_graph(model)
         print(graph._handle())
-        graph.run({"steps": 2**62})"""
+        graph.run({"steps": 2**62}, priority=-1)"""  # Urgent, so that it keeps the device.
     with Client(strict.grpc) as client, Remote(strict.grpc) as remote:
         graph = client.init_graph(doubling())
         with doomed_client(strict, tmp_path, script) as handle:
