@@ -65,4 +65,5 @@ def test_a_real_network_is_wholly_native(name, device):
 @pytest.mark.models
 @pytest.mark.parametrize("name", REAL)
 def test_every_kernel_of_a_real_network_compiles(name):
-    assert_compiles(MODELS[name].path)
+    """For the card with the least shared memory. The kernels' own tests compile for all three."""
+    assert_compiles(MODELS[name].path, capabilities=(89,))
