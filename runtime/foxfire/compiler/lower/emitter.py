@@ -50,6 +50,16 @@ def merged(term: Term, views: list[View], shape: Shape, parts: Sequence[Sequence
     return term.rearrange(changed.__getitem__), [changed[view] for view in views]
 
 
+def reduction_layout(
+    term: Term, shape: Shape, order: Sequence[int], axes: Sequence[int]
+) -> tuple[View, list[int], list[int], list[int]]:
+    """A view for the result; the axes whose size is not 1, outermost first; and of those, the kept and the reduced."""
+    out = View.fresh(term.dtype, [1 if axis in axes else dim for axis, dim in enumerate(shape)], order)
+    moving = [axis for axis in order if shape[axis] != 1]
+    kept, reduced = ([axis for axis in moving if (axis in axes) is wanted] for wanted in (False, True))
+    return out, moving, kept, reduced
+
+
 class Emitter(ABC):
     """Appends the steps of one graph to `items`. `owner` and `label` are given to each new step.
 

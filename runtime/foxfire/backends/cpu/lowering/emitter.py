@@ -20,7 +20,7 @@ from foxfire.compiler.ir.buffers import Address, typical
 from foxfire.compiler.ir.formulas import REDUCTIONS, identity_of
 from foxfire.compiler.ir.terms import Term, constant, formula_of, load, source
 from foxfire.compiler.ir.views import Shape, View, collapse
-from foxfire.compiler.lower.emitter import Emitter, main_order, merged, with_innermost
+from foxfire.compiler.lower.emitter import Emitter, main_order, merged, reduction_layout, with_innermost
 from foxfire.graph.symbolic import Dim, ceil_div, if_zero, maximum, product
 
 # A few microseconds of work: well above the cost of claiming a chunk.
@@ -120,9 +120,7 @@ class CpuEmitter(Emitter):
 
     def reduce(self, op: str, term: Term, shape: Shape, axes: Sequence[int]) -> View:
         order = main_order(term, shape)
-        out = View.fresh(term.dtype, [1 if axis in axes else dim for axis, dim in enumerate(shape)], order)
-        moving = [axis for axis in order if shape[axis] != 1]
-        kept, reduced = ([axis for axis in moving if (axis in axes) is wanted] for wanted in (False, True))
+        out, moving, kept, reduced = reduction_layout(term, shape, order, axes)
         if not reduced:
             return self.store(term, out)
         if moving[-1] in kept:

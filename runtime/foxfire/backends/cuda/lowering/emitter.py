@@ -8,7 +8,7 @@ from foxfire.backends.cuda.machine.calls import Call
 from foxfire.compiler.ir.buffers import typical
 from foxfire.compiler.ir.terms import Term, load
 from foxfire.compiler.ir.views import Shape, View
-from foxfire.compiler.lower.emitter import Emitter, main_order, merged, with_innermost
+from foxfire.compiler.lower.emitter import Emitter, main_order, merged, reduction_layout, with_innermost
 from foxfire.graph.symbolic import Dim, ceil_div, maximum, minimum
 from foxfire.report import ROUNDED_TO_TF32
 
@@ -45,9 +45,7 @@ class CudaEmitter(Emitter):
 
     def reduce(self, op: str, term: Term, shape: Shape, axes: Sequence[int]) -> View:
         order = main_order(term, shape)
-        out = View.fresh(term.dtype, [1 if axis in axes else dim for axis, dim in enumerate(shape)], order)
-        moving = [axis for axis in order if shape[axis] != 1]
-        kept, reduced = ([axis for axis in moving if (axis in axes) is wanted] for wanted in (False, True))
+        out, moving, kept, reduced = reduction_layout(term, shape, order, axes)
         if not reduced:
             return self.store(term, out)
         rows = Rows(shape, reduced, kept, is_strided=moving[-1] in kept)
